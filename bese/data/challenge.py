@@ -67,8 +67,9 @@ class RawDocuments(Corpus):
         self.description = f"docs_selected.jsonl of {repository.description}"
         self.identity = [DOCUMENTS, file.size, file.tag, check_counts]
         if check_counts and (sidecar := repository.find(SIDECAR)):
+            content = sidecar.open().read()
             try:
-                facts = json.loads(sidecar.open().read())
+                facts = json.loads(content)
                 size, sha256 = facts["docs_bytes"], facts["docs_sha256"]
             except (ValueError, KeyError, TypeError):
                 raise BeseError(

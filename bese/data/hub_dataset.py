@@ -1,9 +1,11 @@
 """Any dataset that the `datasets` library can stream, as a corpus."""
 
+import logging
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from bese.data.corpus import Corpus, file_identity
 from bese.data.inputs import expand_inputs
@@ -11,6 +13,23 @@ from bese.data.records import DEFAULT_FIELD, RecordError, find_field, record_tex
 from bese.data.remote import first_line
 from bese.data.workspace import InterruptedRun
 from bese.errors import BeseError
+
+_MOST_WAITS = 5  # for a rate limit, with no row read between them
+_WINDOW = 300  # seconds in which the Hub counts requests
+_log = logging.getLogger(__name__)
+
+
+def _rate_limit_seconds(error: BaseException | None) -> int | None:
+    """How long the Hub asks us to stay away, if a rate limit is what lies behind an error."""
+    from huggingface_hub.errors import HfHubHTTPError
+    from huggingface_hub.utils import parse_ratelimit_headers
+
+    while error is not None:
+        if isinstance(error, HfHubHTTPError) and error.response.status_code == 429:
+            limit = parse_ratelimit_headers(error.response.headers)
+            return 1 + (limit.reset_in_seconds if limit else _WINDOW)
+        error = error.__cause__ or error.__context__
+    return None
 
 
 class HubDataset(Corpus):
@@ -29,51 +48,63 @@ class HubDataset(Corpus):
             raise BeseError(f"--val-documents is {val_documents}. Give 1 or more.")
         self._name, self._subset, self._split = name, subset, split
         self._field, self._val_documents = field or DEFAULT_FIELD, val_documents
-        self._revision, version = None, None
+        self._revision, version, self._waits = None, None, 0
         if Path(name).is_dir():
             version, name = file_identity(expand_inputs([name])), Path(name).resolve().name
         else:
-            from huggingface_hub import HfApi
-
-            with self._explained():
-                self._revision = HfApi().dataset_info(name, revision=revision, timeout=30).sha
+            self._revision = self._commit(revision)
         self.description = " ".join(filter(None, (name, subset, f"({split})")))
         self.identity = [self.description, version, self._revision, self._field, val_documents]
 
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except BeseError:
-            raise
-        except Exception as error:  # datasets passes on those of every library beneath it
+    def _wait_or_stop(self, error: Exception) -> None:
+        """The libraries wait out a rate limit on a file, but not one on the Hub's API."""
+        seconds = _rate_limit_seconds(error)
+        if seconds is None:
             raise InterruptedRun(
                 f"cannot read the dataset {self._name}: {first_line(error).rstrip('.')}. Check "
                 "--dataset, --subset, --split and the network; the same command then resumes."
             ) from None
+        if self._waits == _MOST_WAITS:
+            raise InterruptedRun(
+                f"cannot read the dataset {self._name}: the Hub's rate limit (429) does not lift. "
+                "Set HF_TOKEN for a higher one, or wait; the same command then resumes."
+            ) from None
+        self._waits += 1
+        _log.warning("Rate limited. Waiting %d s for the Hub to serve %s.", seconds, self._name)
+        time.sleep(seconds)
 
-    def _documents(self, start: int) -> Iterator[tuple[str, int]]:
+    def _commit(self, revision: str | None) -> str | None:
+        from huggingface_hub import HfApi
+
+        while True:
+            try:
+                return HfApi().dataset_info(self._name, revision=revision, timeout=30).sha
+            except Exception as error:  # each HTTP client has a family of its own
+                self._wait_or_stop(error)
+
+    def _records(self, start: int) -> Iterator[dict[str, Any]]:
         import datasets
 
-        row = start
-        with self._explained():
+        rows = datasets.load_dataset(
+            self._name, self._subset, split=self._split, revision=self._revision, streaming=True
+        )
+        # Other columns may be costly to decode, as images are.
+        names = rows.column_names or []
+        if (column := find_field(names, self._field)) is not None:
+            rows = rows.select_columns([names[column]])
+        return iter(rows.skip(start) if start else rows)
+
+    def _documents(self, row: int) -> Iterator[tuple[str, int]]:
+        while True:
             try:
-                rows = datasets.load_dataset(
-                    self._name,
-                    self._subset,
-                    split=self._split,
-                    revision=self._revision,
-                    streaming=True,
-                )
-                # Other columns may be costly to decode, as images are.
-                names = rows.column_names or []
-                if (column := find_field(names, self._field)) is not None:
-                    rows = rows.select_columns([names[column]])
-                for record in rows.skip(start) if start else rows:
+                for record in self._records(row):
                     yield record_text(record, self._field), row + 1
-                    row += 1
+                    row, self._waits = row + 1, 0
+                return
             except RecordError as error:
                 raise BeseError(f"{self._name}, row {row + 1:,}: {error}") from None
+            except Exception as error:  # datasets passes on those of every library beneath it
+                self._wait_or_stop(error)
 
     def validation(self, scratch: Path) -> Iterator[str]:
         documents, found = self._documents(0), 0

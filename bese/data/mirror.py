@@ -2,7 +2,8 @@
 
 from base64 import b64decode
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from threading import Event
 from typing import Any
@@ -76,20 +77,22 @@ def _download(
 ) -> None:
     paths = [folder / shard_name(split, index) for index in range(len(files))]
     size, stop = sum(file.size for file in files), Event()
-    pool = ThreadPoolExecutor(min(workers, _MOST_CONNECTIONS))
-    try:
-        pending = {
-            pool.submit(file.download, path, stop) for file, path in zip(files, paths, strict=True)
-        }
-        while pending:
-            done, pending = wait(pending, 0.25)
-            for future in done:
-                future.result()
-            held = sum(map(_size, paths))
-            show(split, held / max(size, 1), f"{held / 1e6:,.0f} of {size / 1e6:,.0f} MB")
-    finally:
-        stop.set()
-        pool.shutdown(cancel_futures=True)
+    # Unlike an executor, this pool is left without a wait for threads that sit out a rate limit.
+    with ThreadPool(min(workers, _MOST_CONNECTIONS)) as pool:
+        try:
+            pending = [
+                pool.apply_async(file.download, (path, stop))
+                for file, path in zip(files, paths, strict=True)
+            ]
+            while pending:
+                pending[0].wait(0.25)
+                for finished in [download for download in pending if download.ready()]:
+                    finished.get()
+                    pending.remove(finished)
+                held = sum(map(_size, paths))
+                show(split, held / max(size, 1), f"{held / 1e6:,.0f} of {size / 1e6:,.0f} MB")
+        finally:
+            stop.set()
 
 
 def _size(path: Path) -> int:

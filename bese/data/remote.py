@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import logging
 import re
 import time
 from collections.abc import Iterator
@@ -17,10 +18,29 @@ from bese.errors import BeseError
 RETRY_WAITS = (0.5, 2.0, 8.0)  # seconds before each new try that follows one with no progress
 _TIMEOUT = 30
 _CHUNK = 1 << 20
+_log = logging.getLogger(__name__)
 
 
 def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)[:300]
+
+
+def _headers() -> dict[str, str]:
+    """Sizes and ranges count the file's own bytes, so it must not be compressed on its way."""
+    from huggingface_hub.utils import build_hf_headers
+
+    return build_hf_headers() | {"Accept-Encoding": "identity"}
+
+
+def _size_behind_redirects(url: str) -> int | None:
+    from huggingface_hub.utils import hf_raise_for_status, http_backoff
+
+    response = http_backoff(
+        "HEAD", url, headers=_headers(), follow_redirects=True, timeout=_TIMEOUT
+    )
+    hf_raise_for_status(response)
+    size = response.headers.get("Content-Length")
+    return None if size is None else int(size)
 
 
 @dataclass(frozen=True)
@@ -47,6 +67,9 @@ class RemoteFile:
             raise BeseError(f"{self.name} arrived with a wrong checksum. Run the command again.")
 
     def _chunks(self, start: int) -> Iterator[bytes]:
+        """The library waits out a busy Hub, but cannot take up a stream where it broke."""
+        from huggingface_hub.errors import HfHubHTTPError
+
         waits = iter(RETRY_WAITS)
         while start < self.size:
             cause = "the file ended early"
@@ -55,14 +78,18 @@ class RemoteFile:
                     start += len(chunk)
                     waits = iter(RETRY_WAITS)
                     yield chunk
+            except HfHubHTTPError as error:  # a refusal, which the library has given up on
+                cause, waits = first_line(error), iter(())
             except Exception as error:  # each HTTP client has a family of its own
                 cause = first_line(error)
             if start < self.size:
+                event = (
+                    f"the download of {self.name} broke off at byte {start:,} of "
+                    f"{self.size:,} ({cause})."
+                )
                 if (wait := next(waits, None)) is None:
-                    raise InterruptedRun(
-                        f"the download of {self.name} broke off at byte {start:,} of "
-                        f"{self.size:,} ({cause}). Run the same command again to go on."
-                    )
+                    raise InterruptedRun(f"{event} Run the same command again to go on.")
+                _log.warning("%s Going on in %g s.", event, wait)
                 time.sleep(wait)
 
     def _request(self, start: int) -> Iterator[bytes]:
@@ -71,13 +98,17 @@ class RemoteFile:
                 file.seek(start)
                 yield from iter(lambda: file.read(_CHUNK), b"")
             return
-        from huggingface_hub import get_session
-        from huggingface_hub.utils import build_hf_headers
+        from huggingface_hub.utils import hf_raise_for_status, http_stream_backoff
 
-        headers = build_hf_headers() | {"Range": f"bytes={start}-", "Accept-Encoding": "identity"}
-        with get_session().stream(
-            "GET", self.location, headers=headers, follow_redirects=True, timeout=_TIMEOUT
+        with http_stream_backoff(
+            "GET",
+            self.location,
+            headers=_headers() | {"Range": f"bytes={start}-"},
+            follow_redirects=True,
+            timeout=_TIMEOUT,
+            retry_on_exceptions=(),  # its retry would ask for the bytes from `start` again
         ) as response:
+            hf_raise_for_status(response)
             if response.status_code != 206 and (start or response.status_code != 200):
                 raise OSError(f"the server answered {response.status_code} to a range request")
             yield from response.iter_bytes()
@@ -86,9 +117,10 @@ class RemoteFile:
         """Fetch what `path` still lacks, and check the whole. `stop` breaks off from elsewhere."""
         with path.open("ab") as file:
             for chunk in self._chunks(file.tell()):
-                file.write(chunk)
                 if stop and stop.is_set():
                     raise InterruptedRun(f"the download of {self.name} was stopped.")
+                file.write(chunk)
+                file.flush()  # a download that is stopped must have nothing left to write
         if path.stat().st_size != self.size or (self.sha256 and file_sha256(path) != self.sha256):
             path.unlink()
             raise InterruptedRun(
@@ -128,7 +160,11 @@ class Repository:
             return hf_hub_url(self.name, path, repo_type="dataset", revision=self._revision)
 
         try:
-            facts = get_hf_file_metadata(url(), timeout=_TIMEOUT)
+            facts = get_hf_file_metadata(url(), timeout=_TIMEOUT, retry_on_errors=True)
+            # Every later request is for the same commit, even if the repository moves on meanwhile.
+            self._revision = facts.commit_hash or self._revision
+            # The Hub's first answer gives a size only for a file in LFS.
+            size = _size_behind_redirects(url()) if facts.size is None else facts.size
         except errors.EntryNotFoundError:
             return None
         except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
@@ -141,8 +177,6 @@ class Repository:
                 f"cannot reach {self.name} on the Hub ({first_line(error)}). Check the network "
                 "and run the command again, or name a local copy with --repo."
             ) from None
-        if facts.size is None or not facts.etag:
+        if size is None or not facts.etag:
             raise BeseError(f"{url()} came with no size or tag. Check HF_ENDPOINT and any proxy.")
-        # Every later request is for the same commit, even if the repository moves on meanwhile.
-        self._revision = facts.commit_hash or self._revision
-        return RemoteFile(f"{self.name}/{path}", url(), facts.size, facts.etag)
+        return RemoteFile(f"{self.name}/{path}", url(), size, facts.etag)

@@ -59,6 +59,7 @@ def hub(tmp_path, monkeypatch):
             "HF_HUB_CACHE": str(tmp_path / "cache"),
             "HF_HUB_OFFLINE": False,
             "HF_HUB_DISABLE_TELEMETRY": True,
+            "HF_HUB_DISABLE_XET": False,
         },
         datasets.config: {
             "HF_ENDPOINT": server.url,
@@ -76,7 +77,7 @@ def hub(tmp_path, monkeypatch):
             monkeypatch.setattr(module, name, value)
     monkeypatch.setenv("HF_TOKEN", "hf_made_up")
     monkeypatch.setenv("no_proxy", "127.0.0.1,localhost")
-    monkeypatch.setattr("bese.data.remote.RETRY_WAITS", (0,))
+    monkeypatch.setattr("time.sleep", server.sleep)
     HfFileSystem.clear_instance_cache()
 
     strangers, look_up = [], socket.getaddrinfo
@@ -92,4 +93,4 @@ def hub(tmp_path, monkeypatch):
     yield server
     server.shutdown()
     server.server_close()
-    assert not strangers
+    assert not strangers and not server.tokens_at_cdn

@@ -1,20 +1,27 @@
 import hashlib
 import json
+import logging
+import re
+import shutil
+import threading
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
+from huggingface_hub import HfFileSystem
 
 import bese
 from bese import BeseError
 from bese.data import challenge
 from bese.data.dataset import open_dataset
-from bese.data.fineweb import prepare_dataset, prepare_fineweb
+from bese.data.fineweb import CHALLENGE_REPOSITORY, prepare_dataset, prepare_fineweb
 from bese.data.prepare import prepare
 from bese.data.settings import Learn, ShardSettings
 from bese.data.shards import shard_name
+from tests.data.hub_server import WINDOW
 from tests.data.support import contents, jsonl, prose, texts_of, tokens_of, write, write_shard
 
 VAL, TRAIN = prose(20, seed=3), prose(150, seed=4)
@@ -43,6 +50,26 @@ def repo(hub, pieces, monkeypatch):
     }.items():
         monkeypatch.setattr(challenge, f"OFFICIAL_{name}", value)
     return hub
+
+
+@pytest.fixture
+def notices(caplog, monkeypatch):
+    """What the user is told along the way, by us or by the Hub's library."""
+    monkeypatch.setattr(logging.getLogger("huggingface_hub"), "propagate", True)
+    return caplog
+
+
+def test_the_default_command_gets_through_a_redirect_with_no_size_and_a_rate_limit(
+    repo, tok, tmp_path, command, notices, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    repo.repo = CHALLENGE_REPOSITORY
+    repo.limit_once("HEAD .*source_manifest")
+    status, text = command("fineweb")
+    assert status == 0 and "wrote data/fineweb" in text
+    assert texts_of(tmp_path / "data/fineweb", "train", tok) == TRAIN
+    assert any(request.startswith("GET /api/resolve-cache/") for request in repo.requests)
+    assert repo.now == WINDOW + 1 and "Rate limited. Waiting 301" in notices.text
 
 
 @pytest.mark.parametrize("source", ["docs", "shards"])
@@ -130,10 +157,99 @@ def test_a_broken_download_resumes_where_it_stopped(
     assert source == "shards" or max(start for _, start in repo.fetches) > 80_000
 
 
-def test_dropped_connections_are_taken_up_within_the_run(repo, tok, tmp_path):
+def test_dropped_connections_are_taken_up_within_the_run(repo, tok, tmp_path, notices):
     repo.most = 30_001
     prepare_fineweb(tok, tmp_path / "out", repo=repo.repo)
     assert texts_of(tmp_path / "out", "train", tok) == TRAIN
+    assert re.search(r"docs_selected.jsonl broke off at byte .* Going on in 0.5 s", notices.text)
+
+
+def assert_each_request_may_meet_the_limit(hub, notices, folder, run):
+    """Run once for each request that the Hub counts, with the quota used up at that one."""
+    run(folder / "free")
+    counted = [request for request in hub.requests if "/cdn/" not in request]
+    assert len(counted) > 5
+    for index, request in enumerate(counted):
+        HfFileSystem.clear_instance_cache()
+        shutil.rmtree(folder / "cache", ignore_errors=True)
+        notices.clear()
+        hub.limit_once("", skip=index)
+        before = hub.now
+        run(folder / str(index))
+        assert contents(folder / str(index)) == contents(folder / "free"), request
+        assert hub.now - before > WINDOW and "Rate limited. Waiting" in notices.text, request
+
+
+@pytest.mark.parametrize(
+    ("source", "encode"), [("docs", True), ("shards", True), ("shards", False)]
+)
+def test_a_rate_limit_is_waited_out_at_any_request(repo, tok, tmp_path, notices, source, encode):
+    def run(out):
+        options = {"source": source, "repo": repo.repo, "workers": 1}
+        prepare_fineweb(tok if encode else None, out, settings, **options)
+
+    settings = ALL if source == "docs" else replace(ALL, train_tokens=SHARD + 1)
+    repo.most = 30_001 if source == "docs" else 15_001  # so some requests come in mid-stream
+    assert_each_request_may_meet_the_limit(repo, notices, tmp_path, run)
+
+
+@pytest.mark.parametrize(
+    "request_", ["HEAD .*docs_selected.jsonl", "GET .*source_manifest", "GET .*docs_selected.jsonl"]
+)
+def test_a_rate_limit_that_never_lifts_gets_one_error(repo, tmp_path, command, request_):
+    repo.limited = lambda request: re.search(request_, request)
+    status, text = command("fineweb", "--repo", repo.repo, "--out", tmp_path / "out")
+    error = text.splitlines()[-1]
+    assert status == 1 and re.match("error: .*429 Too Many Requests.* again", error)
+    assert repo.now == 5 * (WINDOW + 1) and not (tmp_path / "out").exists()
+
+
+def test_a_run_that_stops_does_not_wait_for_a_download_that_is_rate_limited(
+    repo, tmp_path, monkeypatch
+):
+    asleep, wake, woke = threading.Event(), threading.Event(), threading.Event()
+
+    def sleep(seconds):
+        asleep.set()
+        wake.wait(30)
+        woke.set()
+        raise OSError("the test is over")
+
+    def interrupt(stage, share, detail):
+        if asleep.is_set():
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr("time.sleep", sleep)
+    monkeypatch.setattr("bese.data.mirror.progress_bar", lambda wanted: nullcontext(interrupt))
+    repo.limit_once("GET .*train_000001")
+    with pytest.raises(KeyboardInterrupt):
+        prepare_fineweb(None, tmp_path / "out", source="shards", repo=repo.repo, workers=1)
+    assert not woke.is_set()
+    wake.set()
+
+
+@pytest.mark.parametrize("source", ["docs", "shards"])
+def test_a_mirror_may_keep_every_file_in_git(repo, tok, tmp_path, source):
+    repo.in_git |= {".jsonl", ".model", ".bin"}
+    repo.most = 15_001
+    prepare_fineweb(tok, tmp_path / "out", source=source, repo=repo.repo)
+    assert texts_of(tmp_path / "out", "train", tok) == TRAIN
+
+
+def test_a_learned_folder_has_the_shards_asked_for_and_can_be_moved(repo, tmp_path, command):
+    made, moved = tmp_path / "made", tmp_path / "moved"
+    status, _ = command(
+        *("fineweb", "--repo", repo.repo, "--out", made, "--learn", "sentencepiece"),
+        *("--vocab-size", 320, "--train-shards", 5, "--shard-tokens", "5K"),
+    )
+    assert status == 0
+    fingerprint = open_dataset(made).fingerprint
+    made.rename(moved)
+    dataset = open_dataset(moved)
+    assert dataset.fingerprint == fingerprint
+    assert [shard.count for shard in dataset.train][:-1] == [5000] * 4
+    texts = texts_of(moved, "train", bese.load(moved / "tokenizer.model"))
+    assert texts and texts == TRAIN[: len(texts)]
 
 
 def test_a_garbled_download_is_caught_and_fetched_anew(repo, tmp_path):
@@ -175,6 +291,7 @@ def test_other_raw_documents_are_refused(repo, tok, tmp_path, documents, sidecar
 def dataset(hub):
     texts = VAL + TRAIN
     (hub.folder / "data").mkdir()
+    write(hub.folder / "README.md", "Some prose.")
     for index, part in enumerate((texts[:90], texts[90:])):
         table = pyarrow.table({"id": range(len(part)), "Text": part})
         pyarrow.parquet.write_table(table, hub.folder / f"data/train-0000{index}-of-00002.parquet")
@@ -192,8 +309,7 @@ def test_any_dataset_gives_what_its_text_would(dataset, tok, tmp_path, local):
     )
 
 
-def test_a_dataset_that_breaks_off_resumes(dataset, tok, tmp_path, small_batches, monkeypatch):
-    monkeypatch.setattr("time.sleep", lambda seconds: None)  # the client's own retries
+def test_a_dataset_that_breaks_off_resumes(dataset, tok, tmp_path, small_batches):
     options = {"name": dataset.repo, "val_documents": len(VAL)}
     dataset.breaks["train-00001-of-00002.parquet"] = 100
     with pytest.raises(BeseError, match="cannot read the dataset someone/data"):
@@ -201,6 +317,20 @@ def test_a_dataset_that_breaks_off_resumes(dataset, tok, tmp_path, small_batches
     dataset.breaks.clear()
     assert prepare_dataset(tok, tmp_path / "out", **options).outcome == "resumed"
     assert texts_of(tmp_path / "out", "train", tok) == TRAIN
+
+
+def test_a_dataset_waits_out_a_rate_limit_at_any_request(dataset, tok, tmp_path, notices):
+    def run(out):
+        prepare_dataset(tok, out, name=dataset.repo, val_documents=len(VAL))
+
+    assert_each_request_may_meet_the_limit(dataset, notices, tmp_path, run)
+
+
+def test_a_dataset_whose_rate_limit_never_lifts_gets_one_error(dataset, tok, tmp_path):
+    dataset.limited = lambda request: True
+    with pytest.raises(BeseError, match=r"rate limit \(429\) does not lift. Set HF_TOKEN"):
+        prepare_dataset(tok, tmp_path / "out", name=dataset.repo)
+    assert dataset.now == 5 * (WINDOW + 1)
 
 
 @pytest.mark.parametrize(
