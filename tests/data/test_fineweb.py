@@ -141,7 +141,8 @@ def test_a_broken_download_resumes_where_it_stopped(
     repo, tok, tmp_path, small_batches, source, encode, name, at
 ):
     def run(out):
-        return prepare_fineweb(tok if encode else None, out, source=source, repo=repo.repo)
+        chosen = tok if encode else None
+        return prepare_fineweb(chosen, out, source=source, repo=repo.repo, workers=1)
 
     run(tmp_path / "whole")
     repo.breaks[name] = at
