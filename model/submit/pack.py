@@ -3,10 +3,11 @@
 import datetime
 import hashlib
 import json
+import re
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib.metadata import version
+from importlib.metadata import requires, version
 from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
@@ -21,7 +22,7 @@ from model.submit.entries import run_track
 from model.submit.readme import submission_readme
 from model.submit.records import NON_RECORD_TRACK, RECORD_TRACK
 from model.submit.runs import FinishedRun, find_run_folders, read_finished, score_summary
-from model.submit.script import embedded_config
+from model.submit.script import portable, script_config
 
 PER_SEED = ("val_bpb", "val_loss", "bytes_total", "steps", "train_seconds", "eval_seconds")
 SHARED = (
@@ -62,7 +63,7 @@ def require_intact(run: FinishedRun) -> None:
     for path, key in ((folder.script, "code_sha256"), (folder.model, "model_sha256")):
         if hashlib.sha256(path.read_bytes()).hexdigest() != result[key]:
             raise BeseError(f"{path} is not the file that the run wrote. Restore it, or run again.")
-    if embedded_config(folder.saved_config()).encode() not in folder.script.read_bytes():
+    if portable(folder.saved_config()) != portable(script_config(folder.script)):
         raise BeseError(
             f"{folder.config} differs from the config inside {folder.script}, so that script would "
             "not repeat the run. Run again with `bese-lm sweep` and the settings that you want."
@@ -78,6 +79,11 @@ def require_intact(run: FinishedRun) -> None:
             f"{folder.path} comes to {result['bytes_total']:,} bytes, over the challenge's "
             f"{MAX_BYTES:,}. Run it with a lower export.max_bytes."
         )
+
+
+def requirement(package: str) -> str:
+    """The line of requirements.txt that asks for `package` in the range that bese declares."""
+    return next(line for line in requires("bese") or [] if re.match(rf"{package}\b", line)) + "\n"
 
 
 def describe(runs: Sequence[FinishedRun], shown: FinishedRun, credits: Credits) -> dict[str, Any]:
@@ -137,7 +143,7 @@ def pack_runs(source: Path, out: Path, credits: Credits) -> dict[str, Any]:
         "README.md": submission_readme(submission, runs, tokenizer_name),
         "requirements.txt": "numpy\ntorch>=2.9.1\n"
         + "sentencepiece\n" * pieces
-        + "constriction\n" * (shown.folder.saved_config().export.coder == "ans"),
+        + requirement("constriction") * (shown.folder.saved_config().export.coder == "ans"),
     }
     out = out.resolve()
     out.parent.mkdir(parents=True, exist_ok=True)

@@ -2,12 +2,16 @@ import ast
 import json
 import shutil
 import sys
+from importlib.metadata import requires
 from statistics import mean, stdev
 
 import pytest
 
+from bese.errors import BeseError
+from model.settings import format_config
 from model.submit import bundle
-from tests.lm.support import bese_lm, finish, result_of, sets, start, torchrun
+from model.submit.script import build_script, script_config
+from tests.lm.support import bese_lm, finish, result_of, sets, start, tiny_config, torchrun
 
 CREDITS = ["--author", "Team A", "--github-id", "team-a"]
 ABSENT = [
@@ -113,6 +117,42 @@ def test_runs_that_do_not_belong_together_are_refused(
         message = "does not show the score"
     bese_lm("pack", runs, "--out", tmp_path / "entry", *CREDITS).refused(message)
     assert [path.name for path in tmp_path.iterdir()] == ["runs"]
+
+
+def test_a_run_from_before_a_setting_was_added_still_packs(tiny, tmp_path, monkeypatch):
+    def without_the_setting(config):
+        return format_config(config).replace("head_gate = false\n", "")
+
+    with monkeypatch.context() as patch:
+        for module in ("model.submit.script", "model.train.folder"):
+            patch.setattr(f"{module}.format_config", without_the_setting)
+        bese_lm("train", *tiny, "--out", tmp_path / "run").ok()
+    assert "head_gate" not in (tmp_path / "run" / "config.toml").read_text()
+    bese_lm("pack", tmp_path / "run", "--out", tmp_path / "entry", *CREDITS).ok()
+
+
+def test_a_run_that_its_script_would_not_repeat_is_refused(run, tmp_path):
+    config = shutil.copytree(run, tmp_path / "run") / "config.toml"
+    config.write_text(config.read_text().replace("head_gate = false", "head_gate = true"))
+    bese_lm("pack", config.parent, "--out", tmp_path / "entry", *CREDITS).refused("config inside")
+
+
+def test_a_scripts_config_is_read_without_running_it(tmp_path):
+    config, script = tiny_config({"data.kind": 'a"""\\n'}), tmp_path / "train_gpt.py"
+    script.write_bytes(b"raise SystemExit\n" + build_script(config, b""))
+    assert script_config(script) == config
+    for text in ("CONFIG = input()", "CONFIG = ("):
+        script.write_text(text)
+        with pytest.raises(BeseError, match="no CONFIG"):
+            script_config(script)
+
+
+def test_the_entropy_coder_is_required_in_the_declared_range(tiny, packed, tmp_path):
+    bese_lm("train", *tiny, "--out", tmp_path / "run", *sets("export.coder=ans")).ok()
+    bese_lm("pack", tmp_path / "run", "--out", tmp_path / "entry", *CREDITS).ok()
+    coder = (tmp_path / "entry" / "requirements.txt").read_text().splitlines()[-1]
+    assert coder.startswith("constriction") and ">=" in coder and coder in requires("bese")
+    assert "constriction" not in (packed / "requirements.txt").read_text()
 
 
 def test_pack_overwrites_nothing_and_needs_runs(sweep, packed, tmp_path):

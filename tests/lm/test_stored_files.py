@@ -1,6 +1,8 @@
 """Files written at format version 1. Every later release must open them: never regenerate them."""
 
+import json
 import shutil
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -30,3 +32,50 @@ def test_a_checkpoint_resumes(tmp_path):
     resumed = bese_lm("train", "--data", tmp_path / "data", "--out", tmp_path, "--resume").ok()
     assert "resumed after step 30" in resumed.out
     assert result_of(tmp_path)["val_bpb"] == pytest.approx(3.08968, abs=0.01)
+
+
+@pytest.fixture
+def released(tmp_path):
+    """data/, a sweep/ of recipe.toml with seeds 1 and 2, and the entry/ packed from it."""
+    with tarfile.open(STORED / "sweep.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    return tmp_path
+
+
+def test_a_sweep_packs_to_the_entry_that_it_gave_then(released):
+    again = released / "again"
+    credits = ["--author", "Team A", "--github-id", "team-a"]
+    bese_lm("pack", released / "sweep", "--out", again, *credits).ok()
+    for name in ("train_gpt.py", "model.bin", "train_seed1.log", "train_seed2.log"):
+        assert (again / name).read_bytes() == (released / "entry" / name).read_bytes()
+    then, now = (
+        json.loads((folder / "submission.json").read_text())
+        for folder in (released / "entry", again)
+    )
+    assert {key for key in then if now[key] != then[key]} <= {"date", "bese_version"}
+    bese_lm("check", again).ok()
+
+
+def test_an_entry_passes_every_rule(released):
+    assert bese_lm("check", released / "entry", "--json").json()["passed"]
+    report = bese_lm("check", released / "entry", "--data", released / "data", "--json").json()
+    assert {rule["status"] for rule in report["rules"]} == {"PASS"}
+
+
+@pytest.mark.parametrize("name", ["sweep", "entry"])
+def test_the_leaderboard_lists_a_sweep_and_an_entry(released, name):
+    (listed,) = bese_lm("leaderboard", released / name, "--json").json()
+    assert listed["val_bpb"] == pytest.approx(3.02470, abs=1e-5)
+    assert listed["bytes_total"] == 168_378
+
+
+def test_a_sweep_is_plotted(released):
+    bese_lm("plot", released / "sweep", "--out", released / "runs.svg").ok()
+    assert "sweep/seed2" in (released / "runs.svg").read_text()
+
+
+def test_a_sweep_skips_its_finished_seeds(released):
+    table = (released / "sweep" / "sweep.md").read_text()
+    flags = ["--config", STORED / "recipe.toml", "--data", released / "data"]
+    again = bese_lm("sweep", "--seeds", "1,2", "--out", released / "sweep", *flags).ok()
+    assert again.out.count("finished, skipped") == 2 and again.out.endswith(table)
