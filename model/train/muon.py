@@ -55,14 +55,15 @@ class MatrixGroup:
         share = math.ceil(self.total / world.size)
         shape = wide(banks[0]).shape[1:]
         self.mine = slice(world.rank * share, (world.rank + 1) * share)
-        self.gradients = banks[0].new_zeros(share * world.size, *shape)
+        # Gradients travel between ranks in the number format that computed them.
+        sent = dtype if world.size > 1 else banks[0].dtype
+        self.gradients = banks[0].new_zeros(share * world.size, *shape, dtype=sent)
         self.updates = torch.zeros_like(self.gradients, dtype=dtype)
         self.momentum = banks[0].new_zeros(share, *shape)
-        tall = [bank.shape[1] > bank.shape[2] for bank in banks for _ in bank] + [
-            False
-        ] * share * world.size
+        tall = [bank.shape[1] > bank.shape[2] for bank in banks for _ in bank]
+        tall += [False] * (len(self.gradients) - self.total)
         self.flipped = torch.tensor(tall[self.mine], device=world.device).view(-1, 1, 1)
-        self.my_gradients = torch.zeros_like(self.momentum) if world.size > 1 else self.gradients
+        self.my_gradients = self.momentum.to(sent, copy=True) if world.size > 1 else self.gradients
 
     def by_bank(self, stacked: Tensor) -> list[tuple[Tensor, Tensor]]:
         return list(zip(self.banks, stacked[: self.total].split(self.counts), strict=True))
@@ -70,7 +71,7 @@ class MatrixGroup:
     def whole_momentum(self) -> Tensor:
         if self.world.size == 1:
             return self.momentum
-        whole = torch.empty_like(self.gradients)
+        whole = torch.empty_like(self.gradients, dtype=self.momentum.dtype)
         all_gather(whole, self.momentum)
         return whole[: self.total]
 
@@ -116,11 +117,12 @@ class Muon:
     def squared_norm(self) -> Tensor:
         """Of the summed gradients that this rank owns."""
         self.finish_transfers()
-        return torch.stack([group.my_gradients.square().sum() for group in self.groups]).sum()
+        squares = [group.my_gradients.float().square().sum() for group in self.groups]
+        return torch.stack(squares).sum()
 
     def start_updates(self, clip: Tensor, momentum: float) -> None:
         for group in self.groups:
-            gradients = group.my_gradients.mul_(clip)
+            gradients = group.my_gradients.float().mul_(clip)
             group.momentum.mul_(momentum).add_(gradients)
             nesterov = gradients.add_(group.momentum, alpha=momentum)
             update = self.orthogonalizer(nesterov.to(self.dtype), group.flipped)
