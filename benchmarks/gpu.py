@@ -30,6 +30,7 @@ from model.nn.ngram import NO_FOLLOWER, NgramTable
 from model.recipes import CONFIG_FOLDER, load_config
 from model.settings import Settings
 from model.train.calibration import Calibrator
+from model.train.entrants import select_kernels
 from model.train.schedule import Phase
 from model.train.startup import matrix_rate
 from model.train.trainer import Trainer
@@ -74,7 +75,9 @@ def batch_of(config: Config, document_tokens: int) -> Tensor:
 
 
 def trainer_of(config: Config, world: World, compiled: bool) -> Trainer:
-    kernels = choose_kernels(world.device, config.model.head_width)
+    selection = select_kernels(config, world, compiled)
+    print(*selection.report, sep="\n")
+    kernels = selection.kernels
     return Trainer(config, world, kernels, 0.2, compiled)
 
 

@@ -113,6 +113,7 @@ class TrainConfig(Section):
     max_seconds: float = setting(600.0, 0)
     batch_tokens: int = setting(786_432, 1, 2**31)
     micro_batch_tokens: int = setting(98_304, 1)
+    row_tokens: int = setting(0, 0)
     shuffle: bool = False
     compile: bool = True
     threads: int = setting(0, 0, 4096)
@@ -205,3 +206,11 @@ class Config:
             f"a multiple of {length}",
         )
         self.eval.require(self.eval.stride <= self.model.seq_len, "stride", f"at most {length}")
+
+    @property
+    def row_windows(self) -> int:
+        """Windows in a row of consecutive tokens: the most allowed that divide the batch."""
+        window = self.model.seq_len
+        windows = self.train.batch_tokens // window
+        most = min(windows, self.train.row_tokens // window) if self.model.documents_apart else 1
+        return next(count for count in range(max(1, most), 0, -1) if windows % count == 0)

@@ -8,6 +8,7 @@ from model.export.modelfile import TrainedModel
 from model.nn.cache import KeyValueCache
 from model.nn.gpt import GPT, Sites
 from model.nn.kernels import Kernels, choose_kernels
+from model.nn.segments import Segments
 
 
 class Predictor:
@@ -28,10 +29,11 @@ class Predictor:
         cache: KeyValueCache | None = None,
         sites: Sites | None = None,
         one_document: bool = False,
+        segments: Segments | None = None,
     ) -> Tensor:
         """(batch, last, vocab), before the tilts."""
-        sites = sites or self.sites
-        return self.network(tokens, self.model.recurrent, last, sites, cache, one_document)
+        sites, recurrent = sites or self.sites, self.model.recurrent
+        return self.network(tokens, recurrent, last, sites, cache, one_document, segments)
 
     def log_probs(self, logits: Tensor, history: Tensor) -> Tensor:
         """The final distribution. The tilts come before the softmax, so it sums to 1."""

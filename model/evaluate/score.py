@@ -100,7 +100,7 @@ class Scorer:
         ) -> Tensor:
             tokens = self.read(starts, width, targets)
             window = tokens[:, :-1].clamp(0)
-            logits = logits_of(window, last)
+            logits = logits_of(window, last, segments=predictor.network.segments(window))
             tilted = predictor.log_probs(logits, window) if tilt else logits.log_softmax(-1)
             return tally(logits, tilted, tokens[:, -last:])
 

@@ -6,12 +6,13 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import embedding, leaky_relu, linear, normalize, pad, rms_norm
+from torch.nn.functional import embedding, linear
 
 from model.config import ModelConfig
 from model.nn.cache import KeyValueCache
-from model.nn.documents import DocumentMask, dense_mask, document_blocks, masked_attention
 from model.nn.kernels import Attention, Kernels
+from model.nn.parts import Product, Site, mlp, rms
+from model.nn.segments import Segments, one_before, segment_positions
 
 # Each is one parameter of shape (layers, out, in), so that Muon and export work in batches.
 MATRIX_NAMES = ("wq", "wk", "wv", "wo", "w_up", "w_down")
@@ -22,25 +23,9 @@ GATE_INPUTS = 12
 
 # Every use of a large weight, by (site, layer): the products "qkv", "wo", "w_up", "w_down" and
 # "head", and the look-ups in the tables. QAT, calibration and adapters wrap or replace them.
-Sites = dict[tuple[str, int], Callable[[Tensor], Tensor]]
-
-
-def rms(x: Tensor) -> Tensor:
-    # fp32's epsilon in every number format, so that all devices compute one function.
-    return rms_norm(x, x.shape[-1:], eps=2.0**-23)
-
-
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    half = cos.shape[-1]
-    a, b, rest = x.split([half, half, x.shape[-1] - 2 * half], dim=-1)
-    return torch.cat([a * cos + b * sin, b * cos - a * sin, rest], dim=-1)
-
-
-def remove_own_value(heads: Tensor, v: Tensor) -> Tensor:
-    """Take out of each head's output its part along the token's own value."""
-    grouped = heads.unflatten(2, (v.shape[2], -1))  # (batch, time, kv_heads, group, head_width)
-    unit = normalize(v, dim=-1).unsqueeze(3)
-    return (grouped - (grouped * unit).sum(-1, keepdim=True) * unit).flatten(2, 3)
+Sites = dict[tuple[str, int], Site]
+# A branch's scale is folded into its last matrix, which saves a sweep over its output.
+FOLDED_SCALES = {"wo": "attn_scale", "w_down": "mlp_scale"}
 
 
 class GPT(nn.Module):
@@ -49,8 +34,7 @@ class GPT(nn.Module):
     def __init__(self, config: ModelConfig, kernels: Kernels) -> None:
         """Matrices and tables start at zero. `initialize` draws them for training."""
         super().__init__()
-        self.config, self.dtype, self.attention = config, kernels.dtype, kernels.attention
-        self.make_mask = document_blocks if kernels.sparse else dense_mask
+        self.config, self.dtype, self.kernels = config, kernels.dtype, kernels
         stored = torch.promote_types(self.dtype, torch.float32)
         layers, width, kv_width = config.layers, config.width, config.kv_heads * config.head_width
         self.first_value_layer = max(0, layers - config.value_layers)
@@ -102,28 +86,29 @@ class GPT(nn.Module):
 
     def sites(self, adjust: Callable[[Tensor], Tensor] | None = None) -> Sites:
         """The plain uses of the weights. The layer matrices first pass through `adjust`."""
-        banks = [getattr(self, name) for name in MATRIX_NAMES]
+        banks = {name: getattr(self, name) for name in MATRIX_NAMES}
         if adjust is not None:  # torch 2.9 cannot trace the truth value of a function
-            banks = [adjust(bank) for bank in banks]
-        wq, wk, wv, wo, up, down = [bank.to(self.dtype) for bank in banks]
-        sites: Sites = {("head", 0): partial(linear, weight=self.embed.to(self.dtype))}
+            banks = {name: adjust(bank) for name, bank in banks.items()}
+        for name, scale in FOLDED_SCALES.items():
+            banks[name] = getattr(self, scale)[..., None] * banks[name]
+        wq, wk, wv, wo, up, down = [bank.to(self.dtype) for bank in banks.values()]
+        sites: Sites = {("head", 0): Product(self.embed.to(self.dtype))}
         qkv = torch.cat([wq, wk, wv], dim=1)
         for name, bank in (("qkv", qkv), ("wo", wo), ("w_up", up), ("w_down", down)):
             # unbind, not indexing: its gradient is one stack, not a padded copy for each layer.
             for i, matrix in enumerate(bank.unbind()):
-                sites[name, i] = partial(linear, weight=matrix)
+                sites[name, i] = Product(matrix)
         for name in TABLE_NAMES:
             if hasattr(self, name):
                 sites[name, 0] = partial(embedding, weight=getattr(self, name))
         return sites
 
-    def document_mask(self, tokens: Tensor) -> DocumentMask | None:
-        """For a compiled training step to take as an input.
-
-        Flex attention's backward kernel assumes a memory layout of the block lists, which a
-        compiler that made them itself would be free to change.
-        """
-        return self.make_mask(tokens == self.config.bos_id) if self.config.documents_apart else None
+    def segments(self, tokens: Tensor) -> Segments | None:
+        """Of windows (batch, time). Compiled code takes them as an input."""
+        if not self.config.documents_apart:
+            return None
+        positions = segment_positions(tokens == self.config.bos_id)
+        return self.kernels.segment_attention.segments(positions, joined=False)
 
     def forward(
         self,
@@ -133,7 +118,7 @@ class GPT(nn.Module):
         sites: Sites | None = None,
         cache: KeyValueCache | None = None,
         one_document: bool = False,
-        mask: DocumentMask | None = None,
+        segments: Segments | None = None,
     ) -> Tensor:
         """Logits (batch, last, vocab) for the token after each of the `last` positions.
 
@@ -142,19 +127,19 @@ class GPT(nn.Module):
         """
         config, sites = self.config, sites or self.sites()
         seen = cache.length if cache else 0
-        apart = config.documents_apart and not one_document
-        assert not (apart and cache)
-        opens = tokens == config.bos_id if apart else None
-        attention = self.attention
-        if opens is not None:
-            attention = partial(masked_attention, self.make_mask(opens) if mask is None else mask)
+        attention, rope = self.kernels.attention, self.rope[:, seen : tokens.shape[1]]
+        if segments is None and not one_document:
+            segments = self.segments(tokens)
+        if segments is not None:
+            assert cache is None
+            attention = partial(self.kernels.segment_attention.attend, segments.layout)
+            rope = self.rope[:, segments.positions]
         # A position's input reaches two tokens back: the smear, then the bigram.
-        x0 = self.embed_tokens(tokens[:, max(0, seen - 2) :], opens, sites)[:, min(seen, 2) :]
+        x0 = self.embed_tokens(tokens[:, max(0, seen - 2) :], segments, sites)[:, min(seen, 2) :]
         values = None
         if config.value_layers:
             own = sites["value_embed", 0](tokens[:, seen:]).to(self.dtype)
             values = linear(own, (self.value_scale * self.value_proj).to(self.dtype))
-        rope = self.rope[:, seen : tokens.shape[1]]
 
         middle = config.layers // 2
         passes = [(i, True) for i in range(config.layers)]
@@ -176,23 +161,18 @@ class GPT(nn.Module):
         logits = logits.to(self.embed.dtype)  # out of bf16 before the cap and the softmax
         return LOGIT_CAP * torch.tanh(logits / LOGIT_CAP)
 
-    def embed_tokens(self, tokens: Tensor, opens: Tensor | None, sites: Sites) -> Tensor:
+    def embed_tokens(self, tokens: Tensor, segments: Segments | None, sites: Sites) -> Tensor:
         e = sites["embed", 0](tokens)  # (batch, time, width)
         if self.config.bigram_rows:
-            spare_row = self.config.bigram_rows - 1
-            hashes = ((36313 * tokens[:, 1:]) ^ (27191 * tokens[:, :-1])) % max(1, spare_row)
-            hashes = pad(hashes, (1, 0), value=spare_row)
-            if opens is not None:
-                hashes = hashes.masked_fill(opens, spare_row)
+            spare_row, before = self.config.bigram_rows - 1, one_before(tokens, segments, -1)
+            hashes = ((36313 * tokens) ^ (27191 * before)) % max(1, spare_row)
+            hashes = hashes.masked_fill(before < 0, spare_row)
             pairs = sites["bigram_embed", 0](hashes).to(self.dtype)
             e = e + linear(pairs, (self.bigram_scale * self.bigram_proj).to(self.dtype))
         e = rms(e)
         if self.config.smear:
-            before = pad(e[:, :-1], (0, 0, 1, 0))
-            if opens is not None:
-                before = before.masked_fill(opens[..., None], 0)
             gate = torch.sigmoid(self.smear)
-            e = (1 - gate) * e + gate * before
+            e = (1 - gate) * e + gate * one_before(e, segments, 0)
         return e.to(self.dtype)
 
     def layer(
@@ -205,29 +185,32 @@ class GPT(nn.Module):
         sites: Sites,
         attend: Attention,
     ) -> Tensor:
-        config, dtype = self.config, self.dtype
+        config, dtype, kernels = self.config, self.dtype, self.kernels
         damping = 1 / math.sqrt(i + 1) if config.damp_by_depth else 1.0
         mix = self.mix[i].to(dtype)
         x = mix[0] * x + mix[1] * x0
         normed = rms(x) * damping
 
         qkv = sites["qkv", i](normed).unflatten(2, (-1, config.head_width))
-        q, k, v = qkv.split([config.heads, config.kv_heads, config.kv_heads], dim=2)
+        q, k, v, own = kernels.split_heads(qkv, rope, self.q_gain[i].to(dtype))
         if values is not None and i >= self.first_value_layer:
-            v = v + self.value_layer_scale[i - self.first_value_layer].to(dtype) * values.view_as(v)
-        q = rotate(rms(q), rope[0], rope[1]) * self.q_gain[i, :, None].to(dtype)
-        heads = attend(q, rotate(rms(k), rope[0], rope[1]), v)
-        if i >= config.layers - config.own_value_layers:
-            heads = remove_own_value(heads, v)
+            scale = self.value_layer_scale[i - self.first_value_layer].to(dtype)
+            v = own = v + scale * values.view_as(v)
+        heads, gate = attend(q, k, v), None
         if config.head_gate:
             openness = linear(normed[..., :GATE_INPUTS], self.head_gate[i].to(dtype))
-            heads = heads * torch.sigmoid(0.5 * openness)[..., None]
-        x = x + self.attn_scale[i].to(dtype) * sites["wo", i](heads.flatten(2))
+            gate = torch.sigmoid(0.5 * openness)
+        if i >= config.layers - config.own_value_layers:
+            heads = kernels.remove_own_value(heads, own, gate)
+        elif gate is not None:
+            heads = heads * gate[..., None]
+        x = x + sites["wo", i](heads.flatten(2))
 
         if i < config.layers - config.parallel_layers:
             normed = rms(x) * damping
-        hidden = leaky_relu(sites["w_up", i](normed), config.mlp_leak).square()
-        return x + self.mlp_scale[i].to(dtype) * sites["w_down", i](hidden)
+        up, down = sites["w_up", i], sites["w_down", i]
+        unwrapped = isinstance(up, Product) and isinstance(down, Product)
+        return x + (kernels.mlp if unwrapped else mlp)(normed, up, down, config.mlp_leak)
 
 
 def weight_shapes(config: ModelConfig) -> dict[str, torch.Size]:

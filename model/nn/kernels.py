@@ -1,4 +1,4 @@
-"""What differs between devices: number format, attention kernel and compiler."""
+"""What differs between devices: number format, kernels and compiler."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,27 +7,33 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+
+from model.nn.parts import mlp, remove_own_value, sdpa_attention, split_heads
+from model.nn.segments import DENSE_SEGMENTS, FLEX_SEGMENTS, SegmentKernel
 
 # q is (batch, time, heads, head_width); k and v have kv_heads. The result is shaped like q.
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
-def sdpa_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    # is_causal and no mask: a mask would take CUDA off the flash kernel.
-    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    return scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2)
+def flash_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    from flash_attn_interface import flash_attn_func
+
+    return flash_attn_func(q, k, v, causal=True)
 
 
 @dataclass(frozen=True)
 class Kernels:
+    """The defaults are the plain twins, which run anywhere."""
+
     dtype: torch.dtype = torch.float32
     attention: Attention = sdpa_attention
-    label: str = "SDPA"
-    sparse: bool = False  # whether documents are kept apart by flex attention, not by a mask
+    segment_attention: SegmentKernel = DENSE_SEGMENTS
+    split_heads: Callable[..., tuple[Tensor, ...]] = split_heads
+    remove_own_value: Callable[..., Tensor] = remove_own_value
+    mlp: Callable[..., Tensor] = mlp
 
 
-def first_line(error: Exception) -> str:
+def first_line(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0]
 
 
@@ -36,11 +42,6 @@ def load_flash_attention(device: torch.device, head_width: int) -> Attention:
 
     A build may be for another GPU, lack a head width, or be too old for torch.compile.
     """
-    from flash_attn_interface import flash_attn_func
-
-    def flash_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return flash_attn_func(q, k, v, causal=True)
-
     q, k, v = (
         torch.randn(2, 128, heads, head_width, dtype=torch.bfloat16, device=device)
         for heads in (4, 2, 2)
@@ -53,20 +54,25 @@ def load_flash_attention(device: torch.device, head_width: int) -> Attention:
     return flash_attention
 
 
+def number_format(device: torch.device) -> torch.dtype:
+    """bf16 on GPUs that have it. fp32 on a CPU, where bf16 products can be far slower."""
+    if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 0):
+        return torch.float32
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    return torch.bfloat16
+
+
 @cache
 def choose_kernels(device: torch.device, head_width: int) -> Kernels:
-    """bf16 on CUDA. fp32 on a CPU, where bf16 products can be far slower."""
-    if device.type != "cuda":
+    """For using a model file. Training holds a contest instead."""
+    if number_format(device) == torch.float32:
         return Kernels()
-    if torch.cuda.get_device_capability(device) < (8, 0):
-        return Kernels(label="SDPA (this GPU has no bf16)")
-    torch.backends.cuda.enable_cudnn_sdp(False)
     try:
-        attention, label = load_flash_attention(device, head_width), "FlashAttention 3"
-    except Exception as error:
-        attention, label = sdpa_attention, f"flash SDPA (FlashAttention 3: {first_line(error)})"
+        attention = load_flash_attention(device, head_width)
+    except Exception:
+        attention = sdpa_attention
     flex_works = head_width >= 16 and not compiler_problem(device)
-    return Kernels(torch.bfloat16, attention, label, flex_works)
+    return Kernels(torch.bfloat16, attention, FLEX_SEGMENTS if flex_works else DENSE_SEGMENTS)
 
 
 def compile_graph(function: Callable[..., Any]) -> Callable[..., Any]:

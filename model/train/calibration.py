@@ -11,10 +11,18 @@ from torch.nn.functional import cross_entropy
 
 from model.config import Config
 from model.export.gptq import Calibration
-from model.nn.gpt import GPT, TABLE_NAMES
+from model.nn.gpt import FOLDED_SCALES, GPT, TABLE_NAMES
 from model.train.clock import HICCUP_SECONDS, Clock
 from model.train.loader import ShardLoader
 from model.world import World
+
+
+def add_moment(total: Tensor, x: Tensor) -> None:
+    """total += x'x. TF32 holds bf16 exactly, and is several times as fast as fp32."""
+    matmul, exact = torch.backends.cuda.matmul, x.float()
+    before, matmul.allow_tf32 = matmul.allow_tf32, x.dtype == torch.bfloat16
+    total.addmm_(exact.T, exact)
+    matmul.allow_tf32 = before
 
 
 class Calibrator:
@@ -40,7 +48,7 @@ class Calibrator:
                 self.sums[f"{site}.lookups"].index_add_(0, seen, squares.mean(1))
             else:
                 self.sums[f"{site}.outputs"][layer] += squares.sum(0)
-                self.sums[f"{site}.inputs"][layer].addmm_(seen.float().T, seen.float())
+                add_moment(self.sums[f"{site}.inputs"][layer], seen)
 
         output.register_hook(record)
         return output
@@ -62,6 +70,9 @@ class Calibrator:
             ("wq", "wk", "wv"), sums.pop("qkv.outputs").split(sizes, 1), strict=True
         ):
             sums[f"{name}.outputs"] = part
+        for name, scale in FOLDED_SCALES.items():  # the sites gave the scaled output's gradient
+            squares = getattr(self.model, scale).detach().cpu().square()
+            sums[f"{name}.outputs"] = squares * sums[f"{name}.outputs"]
         sums["wq.inputs"] = sums.pop("qkv.inputs")
         sums["embed.inputs"], sums["embed.outputs"] = (
             sums.pop("head.inputs")[0],
@@ -101,6 +112,6 @@ class CalibrationPlan:
             world.synchronize()
             if done and 0 < clock.cap < clock.read()[0] + 2 * self.pass_seconds + HICCUP_SECONDS:
                 break
-            first = step * loader.batch_rows + (done * world.size + world.rank) * self.rows
-            calibrator.add(world.send(loader.rows(range(first, first + self.rows))), recurrent)
+            first = step * loader.batch_windows + (done * world.size + world.rank) * self.rows
+            calibrator.add(world.send(loader.windows(range(first, first + self.rows))), recurrent)
         return calibrator.total()

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from bese.data.shards import Shard
 from model.config import Config
+from model.train.passes import BatchShare
 from model.world import World
 
 
@@ -35,40 +36,42 @@ class TokenRing:
 
 class ShardLoader:
     def __init__(self, ring: TokenRing, config: Config, world: World) -> None:
-        self.ring, self.config, self.world = ring, config.train, world
-        self.length = config.model.seq_len
-        self.batch_rows = config.train.batch_tokens // self.length
-        # The ranks' shares differ by at most one row, and may be empty.
-        self.my_rows = np.array_split(np.arange(self.batch_rows), world.size)[world.rank]
-        self.epoch_rows = max(1, ring.size // self.length)
+        self.ring, self.config = ring, config.train
+        self.length, self.row_windows = config.model.seq_len, config.row_windows
+        self.batch_windows = config.train.batch_tokens // self.length
+        self.my_windows = BatchShare(config, world).windows
+        self.row_tokens = self.row_windows * self.length
+        self.epoch_rows = max(1, ring.size // self.row_tokens)
         # A cache, not attributes, since the prefetching thread is not the only reader.
         self.starts_in = lru_cache(2)(self.shuffled_starts)
 
     def shuffled_starts(self, epoch: int) -> np.ndarray:
         """A fresh offset as well as a fresh order, so that no epoch repeats a window."""
         random = np.random.default_rng([self.config.seed, epoch])
-        return random.integers(self.ring.size) + random.permutation(self.epoch_rows) * self.length
+        offset = random.integers(self.ring.size)
+        return offset + random.permutation(self.epoch_rows) * self.row_tokens
 
-    def start_of(self, row: int) -> int:
+    def start_of(self, window: int) -> int:
+        if not self.config.shuffle:
+            return window * self.length
+        row, within = divmod(window, self.row_windows)
         epoch, place = divmod(row, self.epoch_rows)
-        return int(self.starts_in(epoch)[place]) if self.config.shuffle else row * self.length
+        return int(self.starts_in(epoch)[place]) + within * self.length
 
-    def rows(self, numbers: Sequence[int]) -> Tensor:
-        """(rows, seq_len + 1): the inputs and one more token."""
-        shape = (len(numbers), self.length + 1)
-        with torch.cuda.device(self.world.device.index if self.world.on_gpu else -1):
-            tokens = torch.empty(shape, dtype=torch.int64, pin_memory=self.world.on_gpu)
-        for target, row in zip(tokens.numpy(), numbers, strict=True):
-            target[:] = self.ring.read(self.start_of(row), self.length + 1)
-        return tokens
+    def windows(self, numbers: Sequence[int]) -> Tensor:
+        """(windows, seq_len + 1): the inputs and one more token."""
+        tokens = np.empty((len(numbers), self.length + 1), np.int64)
+        for target, window in zip(tokens, numbers, strict=True):
+            target[:] = self.ring.read(self.start_of(window), self.length + 1)
+        return torch.from_numpy(tokens)
 
     def batch(self, step: int) -> Tensor:
-        return self.rows((step * self.batch_rows + self.my_rows).tolist())
+        return self.windows((step * self.batch_windows + self.my_windows).tolist())
 
     def batches(self, first_step: int) -> Iterator[Tensor]:
-        """Batches on the device. A thread reads each one while the step before it runs."""
+        """A thread reads each batch while the step before it runs."""
         with ThreadPoolExecutor(1) as reader:
             upcoming = reader.submit(self.batch, first_step)
             for step in count(first_step + 1):
                 ready, upcoming = upcoming.result(), reader.submit(self.batch, step)
-                yield self.world.send(ready)
+                yield ready

@@ -35,9 +35,9 @@ def on_stop_signals(action: Callable[[int], None]) -> Iterator[None]:
 def warm_up(trainer: Trainer, loader: ShardLoader, schedule: Schedule) -> float:
     """Compile every phase on made-up tokens, then undo it. Returns a guess at the slowest step."""
     world, start = trainer.world, trainer.state()
-    made_up = torch.arange(len(loader.my_rows) * (loader.length + 1), device=world.device)
+    made_up = torch.arange(len(loader.my_windows) * (loader.length + 1))
     passes = trainer.passes(made_up.view(-1, loader.length + 1) % trainer.model.config.vocab_size)
-    one_of_each = list({len(tokens): tokens for tokens in passes}.values())
+    one_of_each = list({len(part.inputs): part for part in passes}.values())
     states = schedule.recurrence_states()
     for recurrent in [*states, states[-1]]:  # the last round, already compiled, is the timed one
         world.synchronize()

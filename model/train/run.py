@@ -24,11 +24,12 @@ from model.evaluate.score import Scorer
 from model.export.budget import COARSEST_STEP, fit_model, plan_size
 from model.export.gptq import CalibratedRounding, Calibration
 from model.export.modelfile import TrainedModel, decode_model
-from model.nn.kernels import choose_kernels, compiler_problem
+from model.nn.kernels import compiler_problem
 from model.nn.ngram import NgramTable
 from model.train.calibration import CalibrationPlan
 from model.train.checkpoint import Checkpoint, decode_checkpoint
 from model.train.clock import Clock
+from model.train.entrants import select_kernels
 from model.train.folder import RESULT_VERSION, RunFolder
 from model.train.loader import ShardLoader, TokenRing
 from model.train.loop import TrainingLoop, on_stop_signals, warm_up
@@ -89,11 +90,17 @@ class Run:
         self.plan = plan = plan_size(config, data.tokenizer, self.budget)
         require_memory(plan.parameters, world)
         world.on_all(lambda: require_coder(config.export.coder))
-        kernels = choose_kernels(world.device, config.model.head_width)
+        problem = compiler_problem(world.device) if config.train.compile else None
+        self.compiled = config.train.compile and not problem
+        with enough_memory("train.micro_batch_tokens"):
+            self.selection = selection = select_kernels(config, world, self.compiled)
+        kernels = selection.kernels
         say(f"seed:{config.train.seed} world_size:{world.size} hardware:{world.hardware()}")
         say(f"max_wallclock_seconds:{config.train.max_seconds:g}")
         say(f"python:{platform.python_version()} torch:{torch.__version__}")
-        say(f"dtype:{str(kernels.dtype).removeprefix('torch.')} attention:{kernels.label}")
+        say(f"dtype:{str(kernels.dtype).removeprefix('torch.')} attention:{selection.attention}")
+        for line in selection.report:
+            say(line)
         self.log.matrix_rate = matrix_rate(world, kernels.dtype)
         say(f"matrix_rate:{self.log.matrix_rate / 1e12:.3f}TFLOP/s")
         say(f"data:{json.dumps(data.source)} normalization:{data.normalization}")
@@ -104,10 +111,8 @@ class Run:
         say(f"model_params:{plan.parameters} planned_bits_per_weight:{plan.bits:.2f}")
         if plan.step == COARSEST_STEP:
             say(f"warning: this model may not fit in {self.budget:,} bytes, and then cannot export")
-        problem = compiler_problem(world.device) if config.train.compile else None
         if problem:
             say(f"warning: no working C++ compiler, so the run is uncompiled ({problem})")
-        self.compiled = config.train.compile and not problem
         say(f"compiled:{self.compiled}")
         return Trainer(config, world, kernels, plan.step, self.compiled)
 
@@ -144,9 +149,10 @@ class Run:
     ) -> Callable[[], Clock]:
         """Compile and time the work that is to come. Returns what starts the clock."""
         cap, step_guess, wrap_up = self.config.train.max_seconds, 0.0, 0.0
-        if self.compiled or cap:
+        warming = self.compiled or cap or self.world.on_gpu  # where kernels build on first use
+        if warming:
             step_guess = warm_up(self.trainer, loader, schedule)
-        if cap and self.config.export.method == "gptq":
+        if warming and self.config.export.method == "gptq":
             wrap_up = plan.rehearse(schedule.recurrence_states()[-1], SIDE_WORK_SHARE * cap)
         start_clock = partial(Clock, self.world, cap, self.position.seconds, step_guess, wrap_up)
         if must_fit and 0 < cap * (1 - 4 * SIDE_WORK_SHARE) < start_clock().reserve():
@@ -201,8 +207,11 @@ class Run:
             config.model, config.eval, recurrent, on_cpu, self.ngrams, self.data.tokenizer
         )
 
+    def predictor(self, model: TrainedModel) -> Predictor:
+        return Predictor(model, self.world.device, self.selection.for_scoring)
+
     def validate(self) -> None:
-        predictor = Predictor(self.snapshot(self.trainer.weights), self.world.device)
+        predictor = self.predictor(self.snapshot(self.trainer.weights))
         self.log.validation(self.position.step, self.position.seconds, self.scorer.plain(predictor))
 
     def export(self, model: TrainedModel) -> bytes:
@@ -235,11 +244,11 @@ class Run:
         log.line(f"Total submission size {bits}+{coder}: {total} bytes")
         log.line(f"model_sha256:{model_hash}")
 
-        pre_quant = self.scorer.plain(Predictor(averaged, world.device))
+        pre_quant = self.scorer.plain(self.predictor(averaged))
         log.validation(at.step, at.seconds, pre_quant)
         log.final("final_pre_quant_exact", pre_quant)
         began = time.perf_counter()
-        predictor = Predictor(decode_model(blob, str(self.folder.model)), world.device)
+        predictor = self.predictor(decode_model(blob, str(self.folder.model)))
         roundtrip = self.scorer.plain(predictor)
         log.final(f"final_{bits}_roundtrip_exact", roundtrip)
         untilted, final = self.scorer.final(predictor)

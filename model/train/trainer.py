@@ -8,30 +8,25 @@ from torch import Tensor
 
 from model.config import Config
 from model.export.quantize import fake_quantize
-from model.nn.documents import DocumentMask
 from model.nn.gpt import GPT, MATRIX_NAMES, TABLE_NAMES
 from model.nn.kernels import Kernels, compile_graph
 from model.train.muon import Muon, orthogonalize
+from model.train.passes import NO_TARGET, BatchShare, Pass
 from model.train.schedule import Phase
 from model.world import World
 
 
 def summed_loss(
-    model: GPT,
-    tokens: Tensor,
-    recurrent: bool,
-    grid: tuple[Tensor, int] | None,
-    qat: Tensor,
-    mask: DocumentMask | None = None,
+    model: GPT, part: Pass, recurrent: bool, grid: tuple[Tensor, int] | None, qat: Tensor
 ) -> Tensor:
     """`grid` is the step and the levels of QAT, or None in a run that never uses it."""
     sites = model.sites(lambda bank: fake_quantize(bank, *grid, qat) if grid else bank)
-    logits = model(tokens[:, :-1], recurrent, sites=sites, mask=mask)
+    logits = model(part.inputs, recurrent, sites=sites, segments=part.segments)
     # Cross-entropy that compiles to one sweep: capped logits need no search for their maximum,
     # and comparing floats finds the target without leaving the vector registers.
     ids = torch.arange(logits.shape[-1], dtype=logits.dtype, device=logits.device)
-    targeted = logits.where(ids == tokens[:, 1:, None].to(logits.dtype), 0).sum(-1)
-    return (logits.exp().sum(-1).log() - targeted).sum()
+    targeted = logits.where(ids == part.targets[..., None].to(logits.dtype), 0).sum(-1)
+    return (logits.exp().sum(-1).log() - targeted).where(part.targets != NO_TARGET, 0).sum()
 
 
 class Trainer:
@@ -39,7 +34,7 @@ class Trainer:
         self, config: Config, world: World, kernels: Kernels, qat_step: float, compiled: bool
     ) -> None:
         self.config, self.world = config.train, world
-        self.pass_rows = world.rows_per_pass(config.train.micro_batch_tokens, config.model.seq_len)
+        self.share = BatchShare(config, world)
         self.model = GPT(config.model, kernels)
         if world.rank == 0:
             self.model.initialize(config.train.seed)
@@ -81,20 +76,17 @@ class Trainer:
                 "exp_avg_sq": torch.zeros_like(weight),
             }
 
-    def passes(self, batch: Tensor) -> list[Tensor]:
-        """The batch in even parts that fit the device."""
-        count = math.ceil(len(batch) / self.pass_rows)
-        return list(batch.tensor_split(count)) if count else []
+    def passes(self, batch: Tensor) -> list[Pass]:
+        return self.share.passes(batch, self.model.kernels.segment_attention)
 
-    def pass_loss(self, tokens: Tensor, phase: Phase) -> Tensor:
-        qat, mask = self.switch[phase.qat], self.model.document_mask(tokens[:, :-1])
-        return self.loss(self.model, tokens, phase.recurrent, self.qat_grid, qat, mask)
+    def pass_loss(self, part: Pass, phase: Phase) -> Tensor:
+        return self.loss(self.model, part, phase.recurrent, self.qat_grid, self.switch[phase.qat])
 
-    def step(self, passes: list[Tensor], phase: Phase, number: int) -> Tensor:
+    def step(self, passes: list[Pass], phase: Phase, number: int) -> Tensor:
         """Queue step `number`, counted from 1. Returns the global batch's mean loss, unread."""
         loss = torch.zeros((), device=self.world.device)
-        for tokens in passes:
-            share = self.pass_loss(tokens, phase) / self.config.batch_tokens
+        for part in passes:
+            share = self.pass_loss(part, phase) / self.config.batch_tokens
             share.backward()
             loss += share.detach()
         with torch.no_grad():

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -18,6 +19,9 @@ from model.cli import main
 from model.config import Config
 from model.evaluate.predictor import Predictor
 from model.export.modelfile import TrainedModel
+from model.nn.fused.heads import fused_split_heads
+from model.nn.fused.mlp import TILINGS, fused_mlp
+from model.nn.fused.own_value import fused_own_value
 from model.nn.gpt import GPT
 from model.nn.kernels import Kernels
 from model.nn.ngram import NgramTable
@@ -25,6 +29,11 @@ from model.settings import apply_settings, parse_config
 
 ROOT = Path(__file__).resolve().parents[2]
 CPU = torch.device("cpu")
+FUSED = Kernels(
+    split_heads=fused_split_heads,
+    remove_own_value=fused_own_value,
+    mlp=partial(fused_mlp, TILINGS[-1]),
+)
 
 TINY = """
 [model]

@@ -1,17 +1,22 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from model.evaluate.score import WORTH_COMPILING, Scorer
 from model.nn.gpt import GPT
-from model.nn.kernels import Kernels, compile_graph
+from model.nn.kernels import compile_graph
+from model.nn.segments import FLEX_SEGMENTS
 from model.recipes import CONFIG_FOLDER, load_config
 from model.train.loop import TrainingLoop
 from model.train.muon import orthogonalize
+from model.train.passes import BatchShare, Pass
 from model.train.trainer import summed_loss
 from model.world import World
 from tests.lm.support import (
     CPU,
+    FUSED,
     ROOT,
     bese_lm,
     finish,
@@ -34,8 +39,9 @@ def fresh_compiler():
 def test_recurrence_and_qat_each_change_the_compiled_model():
     model, tokens = random_predictor({"model.layers": 1}).network, random_tokens(2, 17)
     compiled, losses = compile_graph(summed_loss), []
+    part = Pass(tokens[:, :-1], tokens[:, 1:], None)
     for recurrent, qat in [(False, False), (False, True), (True, False), (True, True)]:
-        arguments = model, tokens, recurrent, (STEP, 31), torch.tensor(qat)
+        arguments = model, part, recurrent, (STEP, 31), torch.tensor(qat)
         losses.append(compiled(*arguments).item())
         assert losses[-1] == pytest.approx(summed_loss(*arguments).item(), rel=1e-5)
     assert len({round(loss, 2) for loss in losses}) == 4
@@ -49,11 +55,15 @@ def test_the_cuda_settings_of_the_full_model_trace_as_one_graph(name, recurrent,
     config = load_config(CONFIG_FOLDER / f"{name}.toml", {"model.vocab_size": 288})
     counter = CompileCounterWithBackend("aot_eager")
     loss = torch.compile(summed_loss, backend=counter, fullgraph=True, dynamic=False)
-    model = GPT(config.model, Kernels(torch.bfloat16, sparse=True)).to("meta")
-    tokens = torch.zeros(48, 2049, dtype=torch.int64, device="meta")
+    kernels = replace(FUSED, dtype=torch.bfloat16, segment_attention=FLEX_SEGMENTS)
+    model, world = GPT(config.model, kernels).to("meta"), World(CPU, rank=3, size=8)
+    world.send, world.rows_per_pass = lambda tensor: tensor.to("meta"), lambda *_: 48
     for qat in (False, True):
-        switch, mask = torch.tensor(qat, device="meta"), model.document_mask(tokens[:, :-1])
-        loss(model, tokens, recurrent, (STEP.to("meta"), 31), switch, mask).backward()
+        batch = random_tokens(48, 2049, seed=qat) % 200
+        (part,) = BatchShare(config, world).passes(batch, FLEX_SEGMENTS)
+        assert part.inputs.shape == (48, 2048)
+        switch = torch.tensor(qat, device="meta")
+        loss(model, part, recurrent, (STEP.to("meta"), 31), switch).backward()
     assert counter.frame_count == 1
     assert all(weight.grad.dtype == torch.float32 for weight in model.parameters())
 

@@ -8,7 +8,6 @@ from model.evaluate import memory
 from model.evaluate.reader import Reader
 from model.evaluate.score import Scorer
 from model.evaluate.stepwise import Continuation
-from model.nn.documents import MASK_BLOCK, dense_mask, document_blocks, masked_attention
 from model.world import World
 from tests.lm.support import CPU, random_predictor, random_tokens
 from tests.lm.test_scoring import one_at_a_time
@@ -43,40 +42,6 @@ def test_editing_one_document_changes_no_loss_in_the_next():
     assert torch.equal(apart.logits(tokens, 9), apart.logits(edited, 9))
     torch.testing.assert_close(apart.logits(tokens, 9), apart.logits(tokens[:, 7:], 9))
     assert not torch.allclose(together.logits(tokens, 9), together.logits(edited, 9), atol=0.01)
-
-
-@pytest.mark.parametrize("rate", [0, 0.002, 0.03])
-def test_the_block_lists_of_the_cuda_kernel_allow_exactly_the_same_document(rate):
-    opens = torch.rand(3, 600, generator=torch.Generator().manual_seed(0)) < rate
-    mask, ids, places = document_blocks(opens), opens.cumsum(1), torch.arange(600)
-    expected = (ids[:, :, None] == ids[:, None]) & (places <= places[:, None])
-
-    def listed(counts, indices):
-        chosen = torch.zeros_like(indices).scatter(
-            3, indices.long(), (torch.arange(5) < counts[..., None]).int()
-        )
-        return chosen[:, 0, places // MASK_BLOCK][:, :, places // MASK_BLOCK].bool()
-
-    partial = listed(mask.kv_num_blocks, mask.kv_indices)
-    whole = listed(mask.full_kv_num_blocks, mask.full_kv_indices)
-    inside = mask.mask_mod(torch.arange(3)[:, None, None], 0, places[:, None], places)
-    assert torch.equal(whole | (partial & inside), expected)
-    assert not (whole & partial).any()
-    if rate == 0.03:
-        assert mask.sparsity() > 55
-
-
-@pytest.mark.filterwarnings("ignore:flex_attention called without")
-def test_flex_attention_equals_the_dense_mask():
-    torch.manual_seed(0)
-    opens = torch.rand(2, 150) < 0.02
-    q, k, v = (torch.randn(2, 150, heads, 16) for heads in (4, 2, 2))
-    traced = torch.compile(
-        lambda: masked_attention(document_blocks(opens), q, k, v),
-        backend="aot_eager",
-        fullgraph=True,
-    )
-    torch.testing.assert_close(traced(), masked_attention(dense_mask(opens), q, k, v))
 
 
 @pytest.mark.parametrize("stride", [5, 16])

@@ -1,5 +1,4 @@
 import sys
-import types
 
 import numpy as np
 import pytest
@@ -8,16 +7,12 @@ import torch
 from model.config import ModelConfig
 from model.nn.cache import KeyValueCache
 from model.nn.gpt import GPT, weight_shapes
-from model.nn.kernels import Kernels, load_flash_attention, sdpa_attention
+from model.nn.kernels import Kernels, load_flash_attention
+from model.nn.parts import sdpa_attention
 from model.recipes import CONFIG_FOLDER, load_config
+from tests.lm import flash_stand_in
+from tests.lm.flash_stand_in import obvious_attention
 from tests.lm.support import CPU, random_predictor, random_tokens, tiny_config
-
-
-def obvious_attention(q, k, v):
-    k, v = (each.repeat_interleave(q.shape[2] // k.shape[2], dim=2) for each in (k, v))
-    scores = torch.einsum("bqhd,bkhd->bhqk", q, k) / q.shape[-1] ** 0.5
-    future = torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1)
-    return torch.einsum("bhqk,bkhd->bqhd", scores.masked_fill(future, -torch.inf).softmax(-1), v)
 
 
 @pytest.mark.parametrize(("recurrent", "key"), [(False, "logits_1"), (True, "logits_3")])
@@ -86,8 +81,8 @@ def test_flash_attention_is_taken_only_if_it_agrees_with_sdpa(monkeypatch, works
     def flash_attn_func(q, k, v, causal=False):
         return obvious_attention(q, k, v) * (causal and works)
 
-    stand_in = types.SimpleNamespace(flash_attn_func=flash_attn_func)
-    monkeypatch.setitem(sys.modules, "flash_attn_interface", stand_in)
+    monkeypatch.setattr(flash_stand_in, "flash_attn_func", flash_attn_func)
+    monkeypatch.setitem(sys.modules, "flash_attn_interface", flash_stand_in)
     if works:
         q = torch.randn(1, 4, 2, 16)
         assert torch.equal(load_flash_attention(CPU, 16)(q, q, q), obvious_attention(q, q, q))

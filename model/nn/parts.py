@@ -1,0 +1,73 @@
+"""The parts of a layer in plain torch. They define the network: a faster kernel must match them."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn.functional import (
+    leaky_relu,
+    linear,
+    normalize,
+    rms_norm,
+    scaled_dot_product_attention,
+)
+
+Site = Callable[[Tensor], Tensor]  # one use of a large weight
+RMS_EPSILON = 2.0**-23  # fp32's in every number format, so that all devices compute one function
+
+
+class Product:
+    """A site that nothing has wrapped, so that a kernel may take its weight."""
+
+    def __init__(self, weight: Tensor) -> None:
+        self.weight = weight  # (out, in)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight)
+
+
+def rms(x: Tensor) -> Tensor:
+    return rms_norm(x, x.shape[-1:], eps=RMS_EPSILON)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    half = cos.shape[-1]
+    a, b, rest = x.split([half, half, x.shape[-1] - 2 * half], dim=-1)
+    return torch.cat([a * cos + b * sin, b * cos - a * sin, rest], dim=-1)
+
+
+def qkv_parts(qkv: Tensor, heads: int) -> tuple[Tensor, ...]:
+    kv_heads = (qkv.shape[2] - heads) // 2
+    return qkv.split([heads, kv_heads, kv_heads], dim=2)
+
+
+def split_heads(qkv: Tensor, rope: Tensor, gain: Tensor) -> tuple[Tensor, ...]:
+    """q, k and v for attention, from (batch, time, heads + 2 kv_heads, head_width); then v again.
+
+    v comes once for each of its two uses, so that a kernel can add their gradients in passing.
+    `rope` is (2, [batch,] time, 1, rope_dims / 2), and `gain` is (heads,).
+    """
+    (q, k, v), (cos, sin) = qkv_parts(qkv, len(gain)), rope
+    return rotate(rms(q), cos, sin) * gain[:, None], rotate(rms(k), cos, sin), v, v
+
+
+def sdpa_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
+    """Causal, unless there is a mask. q is (batch, time, heads, head_width), as is the result."""
+    if q.is_cuda and (mask is not None or q.dtype != torch.bfloat16):
+        # Off its flash kernel, CUDA shares key heads only in one that stores every score.
+        k, v = (each.repeat_interleave(q.shape[2] // each.shape[2], 2) for each in (k, v))
+    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    mixed = scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True)
+    return mixed.transpose(1, 2)
+
+
+def remove_own_value(heads: Tensor, v: Tensor, gate: Tensor | None) -> Tensor:
+    """Take out of each head's output its part along the token's own value, then gate it."""
+    grouped = heads.unflatten(2, (v.shape[2], -1))  # (batch, time, kv_heads, group, head_width)
+    unit = normalize(v, dim=-1).unsqueeze(3)
+    heads = (grouped - (grouped * unit).sum(-1, keepdim=True) * unit).flatten(2, 3)
+    return heads if gate is None else heads * gate[..., None]
+
+
+def mlp(x: Tensor, up: Site, down: Site, leak: float) -> Tensor:
+    return down(leaky_relu(up(x), leak).square())

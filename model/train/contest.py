@@ -1,0 +1,126 @@
+"""Before the clock starts, each kernel is checked against its plain twin and timed beside it."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from model.nn.kernels import compile_graph, first_line
+from model.world import World
+
+# How much further from fp32 than its twin a kernel may be: over a tensor, and in its worst row.
+WHOLE_SLACK, ROW_SLACK = 3, 6
+NOISE = 1e-5  # any two orders of adding differ by this share
+TIMING_ROUNDS, TIMED_CALLS = 3, 8
+HEAD_START_CYCLES = 50_000_000
+
+Outputs = list[Tensor]  # a part's results, then the gradients of its inputs
+
+
+@dataclass(frozen=True)
+class Contest:
+    """`call(kernel, *fixed(kernel), *inputs)` is the work of one part of the network."""
+
+    entrants: dict[str, Any]  # the plain twin first; a tie goes to the later one
+    call: Callable[..., Any]
+    inputs: list[Tensor]
+    fixed: Callable[[Any], tuple[Any, ...]] = lambda kernel: ()
+
+    def trial(self, kernel: Any, inputs: list[Tensor], compiled: bool) -> Callable[[], Outputs]:
+        """A forward and a backward pass, ready to be repeated."""
+        call, fixed = compile_graph(self.call) if compiled else self.call, self.fixed(kernel)
+        inputs = [each.detach().requires_grad_() for each in inputs]
+        pulls: list[Tensor] = []
+
+        def run() -> Outputs:
+            results = call(kernel, *fixed, *inputs)
+            results = [results] if isinstance(results, Tensor) else [*results]
+            if not pulls:
+                random = torch.Generator(results[0].device).manual_seed(1)
+                for each in results:
+                    pull = torch.randn(each.shape, generator=random, device=each.device)
+                    pulls.append(pull.to(self.inputs[0].dtype).to(each.dtype))
+            gradients = torch.autograd.grad(results, inputs, pulls)
+            return [*(each.detach() for each in results), *gradients]
+
+        return run
+
+
+class Showing(NamedTuple):
+    seconds: float = 0.0
+    fault: str = ""
+
+
+def reason_of(error: BaseException) -> str:
+    """Compilers wrap an error in their own, so the innermost one is named too."""
+    root = error
+    while inner := root.__cause__ or root.__context__:
+        root = inner
+    return ": ".join(dict.fromkeys(first_line(each) for each in (error, root)))
+
+
+def distances(found: Outputs, exact: Outputs) -> Tensor:
+    """(tensors, 2): the relative error of each, over the whole and in its worst row."""
+    rows = []
+    for each, truth in zip(found, exact, strict=True):
+        assert each.shape == truth.shape, f"it gives {[*each.shape]} for {[*truth.shape]}"
+        errors, sizes = (t.norm(dim=-1) for t in (each.float() - truth, truth))
+        worst = (errors / (sizes + sizes.mean() + 1e-30)).max()
+        rows.append(torch.stack([errors.norm() / (sizes.norm() + 1e-30), worst]))
+    return torch.stack(rows).cpu()
+
+
+def seconds_a_call(run: Callable[[], object], world: World) -> float:
+    """On a GPU, of the device alone: in a step, the host is far ahead of it."""
+    if not world.on_gpu:
+        began = time.perf_counter()
+        run()
+        return time.perf_counter() - began
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
+    torch.cuda._sleep(HEAD_START_CYCLES)
+    marks[0].record()
+    for _ in range(TIMED_CALLS):
+        run()
+    marks[1].record()
+    marks[1].synchronize()
+    return marks[0].elapsed_time(marks[1]) / 1000 / TIMED_CALLS
+
+
+def try_entrants(contest: Contest, world: World, compiled: bool) -> dict[str, Showing]:
+    """On this rank's device."""
+    (twin, plain), *rivals = contest.entrants.items()
+    exact = contest.trial(plain, [each.float() for each in contest.inputs], False)()
+    runs = {twin: contest.trial(plain, contest.inputs, compiled)}
+    twins_errors = distances(runs[twin](), exact)
+    allowed = twins_errors * torch.tensor([WHOLE_SLACK, ROW_SLACK]) + NOISE
+    showings = {}
+    for name, kernel in rivals:
+        try:
+            run = contest.trial(kernel, contest.inputs, compiled)
+            # The second call is checked too: it meets the memory that the first has left.
+            errors = torch.maximum(distances(run(), exact), distances(run(), exact))
+        except Exception as error:
+            showings[name] = Showing(fault=f"skipped ({reason_of(error)})")
+            continue
+        if (wrong := ~(errors <= allowed)).any():
+            found, usual = errors[wrong][0], twins_errors[wrong][0]
+            showings[name] = Showing(fault=f"wrong (off by {found:.2g}, {twin} by {usual:.2g})")
+        else:
+            runs[name] = run
+    # They take turns, so that all meet the same clock rate.
+    rounds = [{n: seconds_a_call(r, world) for n, r in runs.items()} for _ in range(TIMING_ROUNDS)]
+    return showings | {name: Showing(min(times[name] for times in rounds)) for name in runs}
+
+
+def hold_contest(contest: Contest, world: World, compiled: bool) -> tuple[str, dict[str, Showing]]:
+    """The winner, and each entrant's showing on the rank where it did worst. Equal on all ranks."""
+    by_rank = world.gather(try_entrants(contest, world, compiled))
+    showings = {
+        name: max((each[name] for each in by_rank), key=lambda o: (bool(o.fault), o.seconds))
+        for name in contest.entrants
+    }
+    sound = [name for name, showing in showings.items() if not showing.fault]
+    return min(reversed(sound), key=lambda name: showings[name].seconds), showings
