@@ -1,5 +1,7 @@
-"""Progress bars, shown only on a terminal."""
+"""Progress, as bars on a terminal."""
 
+import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -24,6 +26,30 @@ def token_progress(verb: str) -> Iterator[Callable[[int, int], None]]:
     with progress_bar(Console(stderr=True)) as bar:
         task = bar.add_task(verb, total=None)
         yield lambda done, total: bar.update(task, advance=done, total=total)
+
+
+@contextmanager
+def scoring_progress(wanted: bool) -> Iterator[Callable[[float], None]]:
+    """On stderr: a bar on a terminal, and elsewhere a line for each tenth."""
+    console = Console(stderr=True)
+    if not wanted:
+        yield lambda share: None
+    elif console.is_terminal:
+        with progress_bar(console) as bar:
+            task = bar.add_task("scoring", total=1.0)
+            yield lambda share: bar.update(task, completed=share)
+    else:
+        began, shown = time.perf_counter(), -1
+
+        def show(share: float) -> None:
+            nonlocal shown
+            if (tenths := int(10 * share)) > shown:
+                shown, seconds = tenths, time.perf_counter() - began
+                print(f"scoring: {10 * tenths}% after {seconds:.0f} s", file=sys.stderr, flush=True)
+
+        show(0)
+        yield show
+        show(1)
 
 
 class TerminalMonitor(Monitor):

@@ -1,6 +1,7 @@
 """`bese-lm pack`, `check`, `plot` and `estimate`."""
 
 import json
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -8,6 +9,7 @@ from typer import Argument, Exit, Option
 
 import bese
 from bese.cli.shared import AsJson, printable
+from bese.errors import BeseError
 from model.cli.options import Assignments, ConfigName, DataFolder
 from model.recipes import find_config, load_config
 from model.settings import apply_settings, user_settings
@@ -37,22 +39,43 @@ def check(
         Path | None, Option(metavar="DIR", help="Validation shards, to score the model again.")
     ] = None,
     as_json: AsJson = False,
+    nproc_per_node: Annotated[
+        int | None,
+        Option(metavar="N", min=1, help="Ranks that share --data's scoring. Default: one a GPU."),
+    ] = None,
+    status_file: Annotated[Path | None, Option(hidden=True)] = None,
 ) -> None:
     """Check a submission against the rules. The status is 1 if any fails."""
-    from model.submit.check import check_rules, leaderboard_fitness
-    from model.submit.check_files import Submission
+    from model.cli.monitors import scoring_progress
+    from model.submit.check import check_on_ranks, check_rules, leaderboard_fitness, open_submission
+    from model.submit.launch import count_ranks, under_torchrun
+    from model.world import join_world
 
-    submission = Submission(folder)
-    rules = []
-    for rule, finding in check_rules(submission, data):
-        rules.append({"rule": rule, "status": finding.status, "detail": finding.detail})
-        if not as_json:
-            print(f"{finding.status}  {rule:<12} {printable(finding.detail)}", flush=True)
-    failed = any(rule["status"] == "FAIL" for rule in rules)
-    fit, reasons = leaderboard_fitness(submission, failed)
-    report = {"passed": not failed, "rules": rules, "leaderboard": {"fit": fit, "detail": reasons}}
-    print(json.dumps(report, indent=2) if as_json else f"\nLeaderboard: {printable(reasons)}")
-    raise Exit(int(failed))
+    if nproc_per_node and under_torchrun():
+        raise BeseError("torchrun has set the ranks. Leave out check's --nproc-per-node.")
+    with join_world() as world:
+        submission = world.on_all(lambda: open_submission(folder, data))
+        ranks = 1 if under_torchrun() else count_ranks(nproc_per_node)
+        if data and submission.has_model and ranks > 1:
+            flags = [f"--data={data}", *["--json"] * as_json]
+            raise Exit(check_on_ranks([*flags, str(folder.absolute())], ranks))
+        speaks, rules = world.rank == 0, []
+        progress = partial(scoring_progress, wanted=speaks)
+        for rule, finding in check_rules(submission, data, world, progress):
+            rules.append({"rule": rule, "status": finding.status, "detail": finding.detail})
+            if speaks and not as_json:
+                print(f"{finding.status}  {rule:<12} {printable(finding.detail)}", flush=True)
+        failed = world.on_first(lambda: any(rule["status"] == "FAIL" for rule in rules))
+        if speaks:
+            fit, reasons = leaderboard_fitness(submission, failed)
+            fitness = {"fit": fit, "detail": reasons}
+            report = json.dumps(
+                {"passed": not failed, "rules": rules, "leaderboard": fitness}, indent=2
+            )
+            print(report if as_json else f"\nLeaderboard: {printable(reasons)}", flush=True)
+            if status_file:
+                status_file.write_text(str(int(failed)))
+    raise Exit(int(failed and not status_file))
 
 
 def plot(

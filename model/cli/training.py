@@ -1,8 +1,8 @@
 """`bese-lm train` and `sweep`."""
 
-import os
 import shutil
 import sys
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Annotated
@@ -10,10 +10,12 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from bese.errors import BeseError
+from model.cli.clone import warn_if_clone_differs
 from model.cli.options import Assignments, ConfigName, DataFolder, Wandb
 from model.config import Config
 from model.recipes import find_config, load_config
-from model.settings import Settings, apply_settings, user_settings
+from model.settings import Settings, user_settings
+from model.train.terminal import forgive_lost_output
 
 if TYPE_CHECKING:
     from bese.data.dataset import Dataset
@@ -61,6 +63,8 @@ def train(
     from model.train.runlog import Monitor, PrintMonitor
     from model.world import join_world
 
+    forgive_lost_output()
+    warn_if_clone_differs()
     with join_world() as world, TemporaryDirectory() as scratch:
         settings = user_settings(seed, data, assignments or [])
         asked, folder = world.on_first(lambda: resolve_run(config, settings, out, resume))
@@ -90,40 +94,25 @@ def sweep(
     ] = None,
     resume: Annotated[bool, Option("--resume", help="A sweep always resumes.")] = True,
     wandb: Wandb = False,
+    stop_on_cap: Annotated[
+        bool, Option("--stop-on-cap", help="Stop at the first seed that breaks a cap.")
+    ] = False,
 ) -> None:
     """Train each seed that is not finished yet, and print and save their table."""
-    import torch
+    from model.submit.launch import count_ranks, under_torchrun
+    from model.submit.runs import seed_table
+    from model.submit.sweep import Sweep, parse_seeds
 
-    from model.submit.runs import read_finished, seed_table
-    from model.submit.sweep import launch_training, parse_seeds, save_sweep
-    from model.train.folder import RunFolder
-
-    if "TORCHELASTIC_RUN_ID" in os.environ:
+    if under_torchrun():
         raise BeseError("a sweep starts torchrun itself. Run it directly, with --nproc-per-node.")
+    forgive_lost_output()
+    warn_if_clone_differs()
     settings = user_settings(None, data, assignments or [])
-    path = find_config(config, settings)
-    folders = {seed: RunFolder(out / f"seed{seed}") for seed in parse_seeds(seeds)}
+    path, numbers = find_config(config, settings), parse_seeds(seeds)
     with TemporaryDirectory() as scratch:
         resolved, dataset = open_run_data(load_config(path, settings), Path(scratch))
-    # Every folder is looked at first, so that a clash does not wait for hours of training.
-    finished = {
-        seed: folder.admit(
-            apply_settings(resolved, {"train.seed": seed}), dataset.fingerprint, True
-        )
-        for seed, folder in folders.items()
-    }
-    flags = [f"--config={path}", "--resume", *(f"--set={each}" for each in assignments or [])]
+    flags = [f"--config={path}", *(f"--set={each}" for each in assignments or [])]
     flags += [f"--data={data}"] * bool(data) + ["--wandb"] * wandb
-    for seed, folder in folders.items():
-        print(f"seed {seed}: {'finished, skipped' if finished[seed] else 'training'}", flush=True)
-        if not finished[seed]:
-            ranks = nproc_per_node or torch.cuda.device_count() or 1
-            status = launch_training([*flags, f"--seed={seed}", f"--out={folder.path}"], ranks)
-            if status:
-                raise BeseError(
-                    f"seed {seed} stopped with status {status}, for the reason above. "
-                    "The same command goes on from there."
-                )
-    runs = [read_finished(folder) for folder in folders.values()]
-    save_sweep(out, runs)
+    planned = Sweep(out, resolved, dataset, flags, count_ranks(nproc_per_node), stop_on_cap)
+    runs = planned.run(numbers, partial(print, flush=True))
     print("\n" + seed_table(runs), end="")

@@ -42,24 +42,25 @@ class Scorer:
     text_bytes: int
     world: World
     may_compile: bool = True
+    show_progress: Callable[[float], None] = lambda share: None  # of this rank's part of a pass
 
     def __post_init__(self) -> None:
         if len(self.stream) < 2 or self.text_bytes == 0:
             raise BeseError("the validation text is empty. Give at least one byte to score.")
 
-    @enough_memory("eval.batch_tokens")
     def plain(self, predictor: Predictor) -> Score:
         """Windows that do not overlap, with no tilt."""
-        return self.windows(predictor, predictor.model.config.seq_len, tilt=False)[0]
+        length = predictor.model.config.seq_len
+        return self.scores(lambda: self.windows(predictor, length, tilt=False))[0]
 
-    @enough_memory("eval.batch_tokens")
     def final(self, predictor: Predictor) -> tuple[Score, Score]:
         """As the model's eval settings say: without and with the tilts. The second counts."""
         if predictor.model.scoring.by_document:
-            return self.documents(predictor)
-        return self.windows(predictor, predictor.model.scoring.stride, tilt=True)
+            return self.scores(lambda: self.documents(predictor))
+        stride = predictor.model.scoring.stride
+        return self.scores(lambda: self.windows(predictor, stride, tilt=True))
 
-    def documents(self, predictor: Predictor) -> tuple[Score, Score]:
+    def documents(self, predictor: Predictor) -> Tensor:
         """Each document alone, with the BOS after it as its last target. Only long ones slide."""
         world, model = self.world, predictor.model
         starts = np.flatnonzero(self.stream[:-1] == model.config.bos_id)
@@ -67,6 +68,7 @@ class Scorer:
         # Longest first, so that the rows of a batch end at about the same time.
         waiting = np.argsort(-lengths, kind="stable")[world.rank :: world.size]
         totals = torch.zeros(3, dtype=torch.float64, device=world.device)
+        done, mine = 0, int(lengths[waiting].sum())
         while len(waiting):
             longest = int(lengths[waiting[0]])
             rows = world.rows_per_pass(
@@ -79,10 +81,12 @@ class Scorer:
                 unfinished = tokens[: (lengths[batch] > span.done).sum()]
                 targets = unfinished[:, span.done + 1 : span.end + 1]
                 totals += tally(*reader.read(unfinished, span), targets)
-        return self.scores(totals)
+                done += int((lengths[batch].clip(span.done, span.end) - span.done).sum())
+                self.show_progress(done / mine)
+        return totals
 
     @torch.no_grad()
-    def windows(self, predictor: Predictor, stride: int, tilt: bool) -> tuple[Score, Score]:
+    def windows(self, predictor: Predictor, stride: int, tilt: bool) -> Tensor:
         """Window n starts at n * stride. It scores its last `stride` targets; the first, all."""
         world, model = self.world, predictor.model
         length, targets = model.config.seq_len, len(self.stream) - 1
@@ -112,7 +116,8 @@ class Scorer:
             # Spare rows start past the end, so every pass has one shape and one compiled graph.
             batch = np.append(starts[begin : begin + rows], np.full(rows, targets + 1))[:rows]
             totals += score(batch, length, stride, forward)
-        return self.scores(totals)
+            self.show_progress(min(1, (begin + rows) / len(starts)))
+        return totals
 
     def read(self, starts: np.ndarray, length: int, final: np.ndarray | int) -> Tensor:
         """(rows, length + 1) tokens, with -1 past each row's `final` place."""
@@ -120,7 +125,9 @@ class Scorer:
         tokens = self.stream.take(places, mode="clip").astype(np.int64)
         return self.world.send(torch.from_numpy(np.where(places <= final, tokens, -1)))
 
-    def scores(self, totals: Tensor) -> tuple[Score, Score]:
+    def scores(self, my_totals: Callable[[], Tensor]) -> tuple[Score, Score]:
+        """If one rank runs out of memory, all fail, and none is left waiting for its sum."""
+        totals = self.world.on_all(enough_memory("eval.batch_tokens")(my_totals))
         untilted, tilted, count = self.world.add_up(totals).tolist()
         if not math.isfinite(untilted + tilted):
             raise BeseError("the validation loss is not finite. Lower the learning rates.")

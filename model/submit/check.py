@@ -1,17 +1,20 @@
 """Checking a submission folder: one finding a rule, then whether it can enter the leaderboard."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import bese
 from bese.data.dataset import open_dataset
 from bese.data.official import OFFICIAL_VAL_BYTES
 from bese.errors import BeseError
 from model.submit.check_files import Submission
-from model.submit.check_model import ModelChecks, attempt
+from model.submit.check_model import ModelChecks, ScoringProgress, attempt
+from model.submit.launch import launch
 from model.submit.records import NON_RECORD_TRACK
 from model.submit.rules import Finding, is_eight_h100s, unchecked
+from model.world import World
 
 MODEL_RULES = ("causal", "sums to 1", "compression", "score")
 
@@ -27,9 +30,17 @@ def stated_lossless(folder: Submission) -> Finding:
     return unchecked("that needs the tokenizer and the text that were scored")
 
 
-def check_rules(folder: Submission, data: Path | None) -> Iterator[tuple[str, Finding]]:
+def open_submission(path: Path, data: Path | None) -> Submission:
+    folder = Submission(path)
     if data:
         open_dataset(data, need_train=False)  # a wrong --data is no fault of the submission
+    return folder
+
+
+def check_rules(
+    folder: Submission, data: Path | None, world: World, progress: ScoringProgress
+) -> Iterator[tuple[str, Finding]]:
+    """Every rank must go through all of the findings."""
     yield "files", folder.files()
     yield "size", folder.size()
     yield "checksums", folder.identity()
@@ -38,9 +49,9 @@ def check_rules(folder: Submission, data: Path | None) -> Iterator[tuple[str, Fi
     yield "byte count", folder.byte_count()
     reason = "there is no bese model file, and the folder's own code is never run"
     model = None
-    if folder.ours and folder.model.is_file():
+    if folder.has_model:
         try:
-            model = ModelChecks(folder.model, folder.model_log)
+            model = world.on_all(lambda: ModelChecks(folder.model, folder.model_log, world))
         except BeseError as error:
             yield "model file", Finding("FAIL", str(error))
             reason = "the model file does not open"
@@ -53,7 +64,20 @@ def check_rules(folder: Submission, data: Path | None) -> Iterator[tuple[str, Fi
     yield "sums to 1", attempt(model.normalized)
     yield "compression", attempt(model.compression)
     no_data = unchecked("give --data the validation shards to score the model again")
-    yield "score", attempt(lambda: model.rescore(data)) if data else no_data
+    yield "score", attempt(lambda: model.rescore(data, progress)) if data else no_data
+
+
+def check_on_ranks(arguments: Sequence[str], ranks: int) -> int:
+    """Run `bese-lm check` under torchrun, and return its status.
+
+    That comes back in a file, since torchrun reports a rank that exits with 1 as a crash.
+    """
+    with TemporaryDirectory() as scratch:
+        file = Path(scratch, "status")
+        ending = launch(["check", f"--status-file={file}", *arguments], ranks)
+        if ending.status:
+            raise BeseError(f"the check stopped with status {ending.status}, for the reason above.")
+        return int(file.read_text())
 
 
 def leaderboard_fitness(folder: Submission, failed: bool) -> tuple[bool | None, str]:

@@ -57,6 +57,7 @@ class Submission:
             or STAMP.encode() in start_of(self.script, 1024)
             or start_of(self.model, 8) == MODEL_FORMAT.magic
         )
+        self.has_model = self.ours and self.model.is_file()
         if self.ours:  # running the script in the folder leaves logs of its own, further down
             files = [file for file in files if file.parent == path and file.suffix == ".log"]
         self.logs = [log for log in map(TrainLog.read, files) if log.scores or self.ours]

@@ -1,6 +1,7 @@
 """The rules that need the model file. Our own code runs it, never the submission's."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import numpy as np
@@ -23,10 +24,13 @@ SAMPLE_CHARACTERS = 1500
 PROBE_TOKENS = 320
 RESCORE_TOLERANCE = 0.002  # bpb; bf16 on a GPU and fp32 on a CPU round differently
 
+# Opens a display, which is then called with the share of the scoring that is done.
+ScoringProgress = Callable[[], AbstractContextManager[Callable[[float], None]]]
+
 
 class ModelChecks:
-    def __init__(self, path: Path, log: TrainLog | None) -> None:
-        self.blob, self.log, self.world = path.read_bytes(), log, World()
+    def __init__(self, path: Path, log: TrainLog | None, world: World) -> None:
+        self.blob, self.log, self.world = path.read_bytes(), log, world
         self.model = decode_model(self.blob, str(path))
         self.tokenizer = bese.loads(self.model.tokenizer)
         self.predictor = Predictor(self.model, self.world.device)
@@ -83,7 +87,8 @@ class ModelChecks:
         compressor = Compressor(self.blob, "model.bin", self.world.device)
         packed = compressor.compress(self.sample, "a sample", self.model.scoring)
         restored = compressor.decompress(packed, "the compressed sample")
-        score = Scorer(self.stream, len(self.sample), self.world).final(self.predictor)[1]
+        alone = World(self.world.device)
+        score = Scorer(self.stream, len(self.sample), alone).final(self.predictor)[1]
         implied = score.bpb * score.bytes / 8
         faults = [] if restored == self.sample else ["the sample did not come back"]
         sizes = (
@@ -93,14 +98,17 @@ class ModelChecks:
             faults.append(sizes)
         return verdict(faults, f"{sizes} and a header, and came back")
 
-    def rescore(self, folder: Path) -> Finding:
+    def rescore(self, folder: Path, progress: ScoringProgress) -> Finding:
+        """The one rule whose work the ranks share."""
         data = open_dataset(folder, need_train=False)
         if data.tokenizer != self.model.tokenizer:
             return Finding("FAIL", f"{folder} holds shards of another tokenizer than the model's")
         if self.log is None or not self.log.scores:
             return Finding("FAIL", "no log gives this model's score")
         stream = np.concatenate([shard.tokens() for shard in data.val])
-        score = Scorer(stream, data.val_bytes, self.world).final(self.predictor)[1]
+        with progress() as show:
+            scorer = Scorer(stream, data.val_bytes, self.world, show_progress=show)
+            score = scorer.final(self.predictor)[1]
         claim, faults = self.log.scores[-1][1], []
         if (score.tokens, score.bytes) != (self.log.val_tokens, self.log.last(r"val_bytes:#")):
             faults.append(f"{folder} is not the logged text: it has {score.bytes:,} bytes")

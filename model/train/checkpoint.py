@@ -1,12 +1,10 @@
 """All that a run needs to go on as if it had never stopped."""
 
 from dataclasses import asdict, dataclass
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from bese.files import write_atomic
 from model.export.archive import ArchiveFormat
 from model.export.gptq import Calibration
 from model.nn.ngram import NgramTable
@@ -23,12 +21,12 @@ class Checkpoint:
     ngrams: NgramTable
     calibration: Calibration  # empty until the last step is done
 
-    def write(self, path: Path) -> None:
+    def encode(self) -> bytes:
         tensors = self.state | {f"ngram.{name}": t for name, t in vars(self.ngrams).items()}
         tensors |= {f"calibration.{name}": sums for name, sums in self.calibration.items()}
         meta = {"position": asdict(self.position), "data_fingerprint": self.data_fingerprint}
         arrays = {name: (tensor.numpy(), "raw") for name, tensor in tensors.items()}
-        write_atomic(path, CHECKPOINT_FORMAT.pack(meta, arrays))
+        return CHECKPOINT_FORMAT.pack(meta, arrays)
 
 
 def decode_checkpoint(blob: bytes, source: str) -> Checkpoint:

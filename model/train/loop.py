@@ -1,11 +1,9 @@
 """The training loop."""
 
 import math
-import signal
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -16,20 +14,6 @@ from model.train.loader import ShardLoader
 from model.train.runlog import RunLog
 from model.train.schedule import Phase, Position, Schedule
 from model.train.trainer import Trainer
-
-
-@contextmanager
-def on_stop_signals(action: Callable[[int], None]) -> Iterator[None]:
-    """Within the block, SIGTERM and Ctrl-C call `action` with their number, and end nothing."""
-    handlers = {
-        number: signal.signal(number, lambda got, _: action(got))
-        for number in (signal.SIGINT, signal.SIGTERM)
-    }
-    try:
-        yield
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
 
 
 def warm_up(trainer: Trainer, loader: ShardLoader, schedule: Schedule) -> float:

@@ -17,7 +17,6 @@ from torch import Tensor
 
 from bese.data.dataset import Dataset
 from bese.errors import BeseError
-from bese.files import write_atomic
 from model.config import MAX_SECONDS, Config
 from model.evaluate.predictor import Predictor
 from model.evaluate.score import Scorer
@@ -30,9 +29,10 @@ from model.train.calibration import CalibrationPlan
 from model.train.checkpoint import Checkpoint, decode_checkpoint
 from model.train.clock import Clock
 from model.train.entrants import select_kernels
-from model.train.folder import RESULT_VERSION, RunFolder
+from model.train.folder import RESULT_VERSION, RunFolder, logged_values
+from model.train.keeper import Keeper, sentence
 from model.train.loader import ShardLoader, TokenRing
-from model.train.loop import TrainingLoop, on_stop_signals, warm_up
+from model.train.loop import TrainingLoop, warm_up
 from model.train.ngrams import count_ngrams
 from model.train.runlog import Monitor, RunLog
 from model.train.schedule import Position, Schedule
@@ -43,6 +43,7 @@ from model.train.startup import (
     require_memory,
     verify_shards,
 )
+from model.train.terminal import on_stop_signals
 from model.train.trainer import Trainer
 from model.world import World, enough_memory
 
@@ -63,7 +64,8 @@ class Run:
     ) -> None:
         self.config, self.data, self.script = config, data, script
         self.folder, self.world = folder, world
-        self.log = RunLog(config, [] if world.rank else monitors, data.lossless)
+        self.log = RunLog(config, folder, [] if world.rank else monitors, data.lossless)
+        self.keeper = Keeper(folder, self.log)
         self.budget = config.export.model_budget(len(script))
         self.position = Position()
         self.calibration: Calibration = {}
@@ -138,11 +140,17 @@ class Run:
             self.log.last_row_seconds = at.seconds
             actions = self.validate, partial(self.calibrate, plan, clock), self.save
             TrainingLoop(self.trainer, loader, schedule, clock, at, self.log, *actions).run(signals)
+            # If no file holds the finished training, nothing may stop its export.
+            must_export = not world.on_first(self.keeper.secure) and at.progress == 1
             number = int(world.largest(max(signals, default=0))[0])
-        if number:
-            self.log.line(f"stopped after step {at.step}. Add --resume to the command to go on.")
-            world.gather(None)  # no rank leaves before rank 0 has said so
-            sys.exit(128 + number)
+            if number and not must_export:
+                advice = self.keeper.advice("Add --resume to the command to go on.")
+                self.log.line(f"stopped after step {at.step}. {advice}")
+                world.gather(None)  # no rank leaves before rank 0 has said so
+                sys.exit(128 + number)
+        if must_export:
+            held.enter_context(on_stop_signals(signals.append))
+            self.log.line("warning: no file holds this training, so signals will not stop the run")
 
     def rehearse(
         self, loader: ShardLoader, schedule: Schedule, plan: CalibrationPlan, must_fit: bool
@@ -181,13 +189,13 @@ class Run:
         self.folder.require_data(checkpoint.data_fingerprint, self.data.fingerprint)
         self.trainer.restore(checkpoint.state)
         self.position, self.ngrams = checkpoint.position, checkpoint.ngrams
-        self.calibration = checkpoint.calibration
+        self.calibration, self.keeper.saved_step = checkpoint.calibration, self.position.step
         self.log.line(f"resumed after step {self.position.step}")
         return True
 
     def open_folder(self, resume: bool, held: ExitStack) -> None:
         held.enter_context(self.folder.claim(self.config, self.script, self.position.step, resume))
-        self.log.start(self.folder)
+        self.log.start()
         self.log.line(f"code_sha256:{hashlib.sha256(self.script).hexdigest()}")
         # A resumed run may change some settings, so the code is also named without them.
         sources = re.sub(rb'(?s)\nCONFIG = """.*?"""', b"", self.script, count=1)
@@ -198,7 +206,7 @@ class Run:
         checkpoint = Checkpoint(
             self.position, self.data.fingerprint, state, self.ngrams, self.calibration
         )
-        self.world.on_first(lambda: checkpoint.write(self.folder.checkpoint))
+        self.world.on_first(lambda: self.keeper.save(checkpoint.encode(), self.position.step))
 
     def snapshot(self, weights: dict[str, Tensor]) -> TrainedModel:
         config, recurrent = self.config, self.position.recurrent
@@ -214,6 +222,12 @@ class Run:
         predictor = self.predictor(self.snapshot(self.trainer.weights))
         self.log.validation(self.position.step, self.position.seconds, self.scorer.plain(predictor))
 
+    def failure(self, error: BeseError | OSError) -> BeseError:
+        """An error after training, with what is left of the training."""
+        safe = f"The trained weights are safe in {self.folder.checkpoint}"
+        advice = self.keeper.advice(f"{safe}: add --resume to export them again.")
+        return BeseError(f"{sentence(error)} {advice}")
+
     def export(self, model: TrainedModel) -> bytes:
         """Write the model file, and return what the disk then holds."""
         try:
@@ -221,14 +235,11 @@ class Run:
                 CalibratedRounding(model.weights, self.calibration) if self.calibration else None
             )
             blob, step = fit_model(model, self.config.export, self.budget, rounding)
-            write_atomic(self.folder.model, blob)
-        except BeseError as error:
-            raise BeseError(
-                f"{error} The trained weights are safe in {self.folder.checkpoint}: "
-                "add --resume to export them again."
-            ) from error
+            written = self.keeper.put(self.folder.model, blob)
+        except (BeseError, OSError) as error:
+            raise self.failure(error) from error
         self.log.line(f"quantization_step:{step:.4f} qat_step:{self.plan.step:.4f}")
-        return self.folder.model.read_bytes()
+        return written.read_bytes()
 
     def export_and_score(self) -> dict[str, Any]:
         data, world, log, at = self.data, self.world, self.log, self.position
@@ -256,10 +267,14 @@ class Run:
         log.final(f"final_{bits}_sliding_window_no_tilt_exact", untilted)
         log.line(f"eval_time:{1000 * eval_seconds:.0f}ms")
         if eval_seconds > MAX_SECONDS:
-            log.line(
-                f"warning: scoring took over {MAX_SECONDS} s. The checkpoint is kept: "
-                "--resume with cheaper eval settings scores it again."
-            )
+            again = "--resume with cheaper eval settings scores it again"
+            if not self.keeper.unsaved:
+                fate = f"The checkpoint is kept: {again}."
+            elif spare := self.keeper.spares.get(self.folder.checkpoint):
+                fate = f"Once {spare} is moved into {self.folder.path}, {again}."
+            else:
+                fate = "There is no checkpoint to score again."
+            log.line(f"warning: scoring took over {MAX_SECONDS} s. {fate}")
         log.final(f"final_{bits}_sliding_window_exact", final)
         log.metrics(step=at.step, final_val_bpb=final.bpb, bytes_total=total, lossless=log.lossless)
         return {
@@ -281,7 +296,7 @@ class Run:
             "bytes_code": len(self.script),
             "bytes_total": total,
             "parameters": self.plan.parameters,
-            "hardware": "; ".join(world.on_first(lambda: self.folder.logged("hardware"))),
+            "hardware": world.on_first(self.all_hardware),
             "ranks": world.size,
             "compiled": self.compiled,
             "data": data.source,
@@ -292,7 +307,15 @@ class Run:
             "code_sha256": hashlib.sha256(self.script).hexdigest(),
         }
 
+    def all_hardware(self) -> str:
+        """Of every part of a resumed run."""
+        log = self.log.whole(self.folder.log).decode(errors="replace")
+        return "; ".join(logged_values(log, "hardware"))
+
     def finish(self, result: dict[str, Any]) -> None:
-        write_atomic(self.folder.result, json.dumps(result, indent=2) + "\n")
-        if result["eval_seconds"] <= MAX_SECONDS:
-            self.folder.checkpoint.unlink()
+        text = json.dumps(result, indent=2) + "\n"
+        try:
+            self.keeper.finish(text.encode(), keep_checkpoint=result["eval_seconds"] > MAX_SECONDS)
+        except (BeseError, OSError) as error:
+            raise self.failure(error) from error
+        self.keeper.bring_home()

@@ -2,8 +2,10 @@
 
 import json
 import math
+import os
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from model.config import Config
@@ -25,45 +27,74 @@ class Monitor:
 
 class PrintMonitor(Monitor):
     def line(self, text: str) -> None:
-        with suppress(BrokenPipeError):  # a closed pipe must not cost the run
-            print(text, flush=True)
+        print(text, flush=True)
+
+
+def append_whole(path: Path, content: bytes | bytearray) -> None:
+    """All of `content` or none, so that no line is left cut short."""
+    size = path.stat().st_size if path.exists() else 0
+    try:
+        with path.open("ab") as file:
+            file.write(content)
+    except OSError:
+        with suppress(OSError):
+            os.truncate(path, size)
+        raise
 
 
 class RunLog:
     """Ranks other than 0 get no monitors and never call `start`, so they stay silent."""
 
-    def __init__(self, config: Config, monitors: Sequence[Monitor], lossless: bool) -> None:
-        self.config, self.monitors = config, monitors
+    def __init__(
+        self, config: Config, folder: RunFolder, monitors: Sequence[Monitor], lossless: bool
+    ) -> None:
+        self.config, self.folder, self.monitors = config, folder, monitors
         self.lossless, self.mark = lossless, "" if lossless else " lossy"
-        self.folder: RunFolder | None = None
-        self.unwritten: list[str] = []
+        self.started = self.warned = False
+        self.unwritten = {folder.log: bytearray(), folder.metrics: bytearray()}
         self.last_phase = Phase(1.0, 0.0, recurrent=False, qat=False)
         self.losses: list[float] = []
         self.flops = {on: token_flops(config.model, on) for on in (False, True)}
         self.matrix_rate = math.inf  # FLOP a second of the hardware, once measured
         self.last_row_seconds = 0.0
 
-    def start(self, folder: RunFolder) -> None:
+    def start(self) -> None:
         """Lines wait until now, so that a run that cannot start leaves no folder."""
-        self.folder = folder
+        self.started = True
         for monitor in self.monitors:
-            monitor.start(folder, self.config)
+            monitor.start(self.folder, self.config)
+
+    def flush(self) -> dict[Path, OSError]:
+        """Returns the files that took nothing. Their lines wait for the next try."""
+        failed = {}
+        for path, waiting in self.unwritten.items():
+            if self.started and waiting:
+                try:
+                    append_whole(path, waiting)
+                    waiting.clear()
+                except OSError as error:
+                    failed[path] = error
+        return failed
+
+    def append(self, path: Path, text: str) -> None:
+        self.unwritten[path] += text.encode(errors="replace") + b"\n"
+        for failed, error in self.flush().items():
+            if not self.warned:
+                self.warned = True
+                self.line(f"warning: cannot write {failed}: {error.strerror}. Lines wait for room.")
+
+    def whole(self, path: Path) -> bytes:
+        return (path.read_bytes() if path.is_file() else b"") + self.unwritten[path]
 
     def line(self, text: str) -> None:
-        self.unwritten.append(text + "\n")
-        if self.folder:
-            with self.folder.log.open("a", encoding="utf-8", errors="replace") as file:
-                file.writelines(self.unwritten)
-            self.unwritten.clear()
         for monitor in self.monitors:
             monitor.line(text)
+        self.append(self.folder.log, text)
 
     def metrics(self, **row: Any) -> None:
-        if self.folder:
-            with self.folder.metrics.open("a") as file:
-                file.write(json.dumps(row) + "\n")
         for monitor in self.monitors:
             monitor.metrics(row)
+        self.append(self.folder.metrics, json.dumps(row))
 
     def step_line(self, step: int, seconds: float, middle: str, mark: str = "") -> None:
         self.line(
@@ -115,5 +146,6 @@ class RunLog:
         self.line(f"{name} val_loss:{score.loss:.8f} val_bpb:{score.bpb:.8f}{self.mark}")
 
     def close(self) -> None:
+        self.flush()
         for monitor in self.monitors:
             monitor.close()

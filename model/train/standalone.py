@@ -11,6 +11,7 @@ from model.train.folder import RunFolder, choose_folder
 from model.train.run import Run
 from model.train.runlog import PrintMonitor
 from model.train.startup import open_training_data
+from model.train.terminal import forgive_lost_output
 from model.world import join_world
 
 
@@ -22,6 +23,7 @@ def run_script(script: Path, config_text: str, tokenizer: bytes) -> None:
     parser.add_argument("--set", action="append", default=[], metavar="SECTION.KEY=VALUE")
     parser.add_argument("--resume", action="store_true")
     flags = parser.parse_args()
+    forgive_lost_output()
     try:
         with join_world() as world:
             settings = parse_config(config_text, script.name)

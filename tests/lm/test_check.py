@@ -8,7 +8,10 @@ import torch
 
 import bese
 from model.evaluate.predictor import Predictor
-from tests.lm.support import bese_lm
+from model.evaluate.score import Scorer
+from model.submit.launch import Ending
+from model.world import World
+from tests.lm.support import CPU, bese_lm, finish, random_predictor, random_tokens, torchrun
 
 
 @pytest.fixture
@@ -19,7 +22,7 @@ def entry(packed, tmp_path):
 def check(folder, *flags):
     """The rules by status, and the line about the leaderboard."""
     outcome = bese_lm("check", folder, *flags)
-    assert not outcome.err
+    assert all(line.startswith("scoring: ") for line in outcome.err.splitlines())
     rules = {"PASS": set(), "FAIL": set(), "SKIP": set()}
     *lines, _, leaderboard = outcome.out.splitlines()
     for line in lines:
@@ -134,6 +137,73 @@ def test_a_predictor_that_does_not_sum_to_one(packed, monkeypatch):
     real = Predictor.log_probs
     monkeypatch.setattr(Predictor, "log_probs", lambda *arguments: real(*arguments) + 0.5)
     assert failures(packed) == {"sums to 1", "compression"}
+
+
+def test_scoring_again_shows_progress_beside_clean_json(packed, corpus):
+    outcome = bese_lm("check", packed, "--data", corpus / "shards", "--json")
+    assert outcome.json()["passed"]
+    shares = [int(share) for share in re.findall(r"scoring: (\d+)% after \d+ s\n", outcome.err)]
+    assert shares[0] == 0 and shares[-1] == 100 and shares == sorted(set(shares))
+    assert not bese_lm("check", packed).ok().err
+
+
+def test_scoring_again_shows_a_bar_on_a_terminal(packed, corpus, monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    outcome = bese_lm("check", packed, "--data", corpus / "shards", "--json")
+    assert outcome.json()["passed"] and re.search("scoring .*━.*100%", outcome.err)
+
+
+@pytest.mark.parametrize("by_document", [False, True])
+def test_progress_rises_to_the_whole_text(by_document):
+    stream, shares = random_tokens(400).numpy(), []
+    stream[[0, 7, 100, 130, 300]] = 1
+    predictor = random_predictor({"eval.by_document": by_document, "eval.batch_tokens": 32})
+    Scorer(stream, 1, World(CPU), show_progress=shares.append).final(predictor)
+    assert len(shares) > 10 and shares == sorted(set(shares)) and shares[-1] == 1
+
+
+def score_line(output):
+    (line,) = re.findall(r"^\w+  score .*$", output, re.MULTILINE)
+    return line
+
+
+@pytest.mark.parametrize("status", [0, 1])
+def test_under_torchrun_one_rank_reports_the_shared_score(entry, corpus, status):
+    if status:
+        (entry / "README.md").unlink()
+    command = ["check", entry, "--data", corpus / "shards"]
+    output = finish(torchrun(2, "-m", "model.cli", *command), status)
+    assert score_line(output) == score_line(bese_lm(*command).out)
+    assert output.count("Leaderboard:") == output.count("scoring: 100%") == 1
+
+
+@pytest.mark.parametrize("status", [0, 1])
+def test_check_starts_its_own_ranks_and_gives_their_status(entry, corpus, capfd, status):
+    if status:
+        (entry / "README.md").unlink()
+    flags = ["--data", corpus / "shards", "--json", "--nproc-per-node", 2]
+    assert bese_lm("check", entry, *flags).status == status
+    out, err = capfd.readouterr()
+    report = json.loads(out)
+    assert report["passed"] is not bool(status) and report["rules"][-1]["status"] == "PASS"
+    assert "scoring: 100%" in err and "Traceback" not in err
+
+
+def test_check_takes_a_rank_a_gpu_only_to_score_and_reports_a_crash(packed, corpus, monkeypatch):
+    started = []
+
+    def crash(arguments, ranks):
+        started.append(ranks)
+        return Ending(9, 0)
+
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 8)
+    monkeypatch.setattr("model.submit.check.launch", crash)
+    bese_lm("check", packed).ok()
+    bese_lm("check", packed, "--data", corpus / "shards", "--nproc-per-node", 1).ok()
+    bese_lm("check", packed, "--data", corpus / "absent").refused("absent")
+    bese_lm("check", packed, "--data", corpus / "shards").refused("status 9")
+    assert started == [8]
 
 
 @pytest.fixture

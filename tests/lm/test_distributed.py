@@ -51,3 +51,32 @@ def test_ranks_stop_together_on_sigterm_and_another_number_of_them_resumes(tiny,
 def test_a_mistake_is_reported_once(tiny, run):
     output = finish(torchrun(2, ROOT / "train_gpt.py", *tiny, "--out", run), status=1)
     assert output.count("already holds a run") == 1
+
+
+def patched_command(folder, patch):
+    """`bese-lm` as a script that first runs the lines of `patch`."""
+    script = folder / "command.py"
+    script.write_text(f"import resource, torch, model.cli\n{patch}\nmodel.cli.main()")
+    return script
+
+
+def test_ranks_finish_together_when_no_checkpoint_can_be_written(tiny, tmp_path):
+    limit = "resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, 300_000))"
+    command = patched_command(tmp_path, limit)
+    output = finish(torchrun(2, command, "train", *tiny, "--out", tmp_path / "run"))
+    assert output.count("has no checkpoint") == 3 and "no file holds this training" in output
+    assert result_of(tmp_path / "run")["steps"] == 12
+
+
+def test_a_rank_that_runs_out_of_memory_in_scoring_leaves_none_waiting(packed, corpus, tmp_path):
+    patch = """
+from model.evaluate.score import Scorer
+def exhausted(scorer, *arguments, real=Scorer.read):
+    if scorer.world.rank:
+        raise torch.OutOfMemoryError
+    return real(scorer, *arguments)
+Scorer.read = exhausted
+"""
+    flags = ["check", packed, "--data", corpus / "shards"]
+    output = finish(torchrun(2, patched_command(tmp_path, patch), *flags), status=1)
+    assert "FAIL  score        the GPU is out of memory" in output

@@ -68,13 +68,15 @@ def test_a_seed_repeats_its_model_file_and_another_does_not(tiny, run, sweep, tm
     assert model_of(tmp_path) == model_of(run) != model_of(sweep / "seed1")
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
 def test_a_signal_saves_a_checkpoint_and_resuming_ends_the_same(
     tiny, run, tmp_path, monkeypatch, number
 ):
+    inherited = signal.signal(number, signal.SIG_DFL)  # the tests may be running under nohup
     with monkeypatch.context() as patch:
         before_step(patch, lambda step: step == 7 and os.kill(os.getpid(), number))
         stopped = bese_lm("train", *tiny, "--out", tmp_path)
+    signal.signal(number, inherited)
     assert stopped.status == 128 + number and "--resume" in stopped.out
     assert not (tmp_path / "result.json").exists()
     assert "resumed after step 7" in bese_lm("train", "--out", tmp_path, "--resume").ok().out

@@ -1,0 +1,49 @@
+"""Running a `bese-lm` command in processes of its own, on one rank or several."""
+
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from model.train.terminal import on_stop_signals
+
+
+@dataclass(frozen=True)
+class Ending:
+    status: int
+    stop_signal: int  # the first that was passed on, or 0
+
+
+def under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def count_ranks(asked: int | None) -> int:
+    return asked or torch.cuda.device_count() or 1
+
+
+def launch(arguments: Sequence[str], ranks: int) -> Ending:
+    """Waits for the command, and passes stop signals on to it."""
+    launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
+    child = subprocess.Popen(
+        [sys.executable, *launcher * (ranks > 1), "-m", "model.cli", *arguments],
+        # With the working folder on the path, a user's own model.py would hide our package.
+        env=os.environ | {"PYTHONSAFEPATH": "1"},
+        # torchrun heeds SIGHUP even under nohup, and stops waiting for its ranks when a signal
+        # is repeated, as a hang-up's is. So it gets none from the terminal, and each once from us.
+        start_new_session=ranks > 1,
+    )
+    passed: list[int] = []
+
+    def pass_on(number: int) -> None:
+        if number not in passed:
+            passed.append(number)
+            child.send_signal(number)
+
+    with on_stop_signals(pass_on, signal.SIGQUIT):
+        status = child.wait()
+    return Ending(status, passed[0] if passed else 0)
