@@ -1,4 +1,4 @@
-"""Checks the CUDA path against CPU fp32, then times full-size steps and scoring. No network.
+"""Checks the CUDA path against CPU fp32, then rehearses the full-size recipes. No network.
 
     python benchmarks/gpu.py            # one GPU
     python benchmarks/gpu.py --small    # any device, small and uncompiled: checks the script
@@ -9,15 +9,17 @@ The tokens are made up, with documents of about FineWeb's length. The status is 
 import argparse
 import sys
 import time
-from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
 from torch import Tensor
 
 import bese
+from bese.data.dataset import Dataset
+from bese.data.shards import Shard, shard_header
 from model.config import Config
 from model.evaluate.predictor import Predictor
 from model.evaluate.score import Scorer
@@ -25,22 +27,24 @@ from model.export.budget import fit_model
 from model.export.gptq import CalibratedRounding
 from model.export.modelfile import TrainedModel, decode_model
 from model.nn.gpt import token_flops
-from model.nn.kernels import choose_kernels
 from model.nn.ngram import NO_FOLLOWER, NgramTable
 from model.recipes import CONFIG_FOLDER, load_config
 from model.settings import Settings
+from model.submit.script import build_script
 from model.train.calibration import Calibrator
 from model.train.entrants import select_kernels
+from model.train.folder import RunFolder
+from model.train.rehearsal import Rehearsal
+from model.train.run import Run
 from model.train.schedule import Phase
-from model.train.startup import matrix_rate
 from model.train.trainer import Trainer
 from model.world import World
 
 CPU = World(torch.device("cpu"))
 DOCUMENT_TOKENS = {"bese": 1600, "frontier": 750}
-VALIDATION_TOKENS = {name: 50_000 * tokens for name, tokens in DOCUMENT_TOKENS.items()}
-# Milliseconds a step on one of 8 H100s, as their authors report them.
-MARKS = {("bese", False): "82", ("bese", True): "122", ("frontier", True): "120 on average"}
+VALIDATION_DOCUMENTS = 50_000 // 8  # one device's share
+# Milliseconds a step on one of 8 H100s, before and after recurrence, as their authors report them.
+MARKS = {"bese": {"plain": 82, "recurrent": 122}, "frontier": {"plain": 96, "recurrent": 141}}
 FULL: Settings = {"train.batch_tokens": 98_304}
 # Every kernel at its real head width and sequence length, in a model that a CPU can follow.
 NARROW: Settings = {
@@ -51,6 +55,7 @@ NARROW: Settings = {
 SMALL: Settings = NARROW | {
     **{"model.width": 32, "model.seq_len": 64, "train.batch_tokens": 128, "eval.stride": 32},
     **{"model.vocab_size": 288, "eval.ttt_chunk": 32},
+    **{"train.iterations": 4, "train.calibration_tokens": 128, "train.compile": False},
 }
 
 
@@ -75,10 +80,7 @@ def batch_of(config: Config, document_tokens: int) -> Tensor:
 
 
 def trainer_of(config: Config, world: World, compiled: bool) -> Trainer:
-    selection = select_kernels(config, world, compiled)
-    print(*selection.report, sep="\n")
-    kernels = selection.kernels
-    return Trainer(config, world, kernels, 0.2, compiled)
+    return Trainer(config, world, select_kernels(config, world, compiled).kernels, 0.2, compiled)
 
 
 def model_of(config: Config, trainer: Trainer) -> TrainedModel:
@@ -89,7 +91,8 @@ def model_of(config: Config, trainer: Trainer) -> TrainedModel:
 
 
 def loss_and_gradient(trainer: Trainer, batch: Tensor) -> tuple[float, Tensor]:
-    loss = trainer.pass_loss(trainer.world.send(batch), Phase(1.0, 0.9, True, True))
+    phase = Phase(1.0, 0.9, True, True)
+    loss = torch.stack([trainer.pass_loss(part, phase) for part in trainer.passes(batch)]).sum()
     found = torch.autograd.grad(loss, [*trainer.weights.values()])
     return loss.item(), torch.cat([each.flatten().cpu() for each in found])
 
@@ -99,7 +102,7 @@ def differences(config: Config, world: World, compiled: bool) -> dict[str, tuple
     batch = batch_of(config, config.model.seq_len // 3)
     exact, fast = trainer_of(config, CPU, False), trainer_of(config, world, compiled)
     for number in range(1, 6):  # so that no weight is still zero
-        exact.step([batch], Phase(1.0, 0.9, True, False), number)
+        exact.step(exact.passes(batch), Phase(1.0, 0.9, True, False), number)
     fast.restore(exact.state())
     losses, gradients = zip(
         *(loss_and_gradient(each, batch) for each in (exact, fast)), strict=True
@@ -132,42 +135,48 @@ def differences(config: Config, world: World, compiled: bool) -> dict[str, tuple
     return results | {"score of the exported file": (abs(scores[1] / scores[0] - 1), 0.02)}
 
 
-def seconds_of(action: Callable[[], object], world: World, repeats: int) -> float:
-    world.synchronize()
-    began = time.perf_counter()
-    for _ in range(repeats):
-        action()
-    world.synchronize()
-    return (time.perf_counter() - began) / repeats
+def made_up_data(config: Config, document_tokens: int, documents: int, folder: Path) -> Dataset:
+    """One shard, which serves for training and for validation."""
+    stream, model = made_up(config, documents * document_tokens, document_tokens), config.model
+    path = folder / "shard.bin"
+    path.write_bytes(shard_header(len(stream)) + stream.astype("<u2").tobytes())
+    shards = (Shard(path, len(stream), model.vocab_size, model.bos_id),)
+    return Dataset(
+        tokenizer=bese.load(config.data.stand_in).to_bytes(),
+        vocab_size=model.vocab_size,
+        bos_id=model.bos_id,
+        token_bytes=np.ones(model.vocab_size),
+        lossless=True,
+        normalization="none",
+        train=shards,
+        val=shards,
+        val_tokens=len(stream),
+        val_bytes=len(stream),
+        val_documents=documents,
+        **dict.fromkeys(("tokenizer_sha256", "kind", "val_text_id", "fingerprint", "source"), ""),
+    )
 
 
 def time_recipe(name: str, config: Config, world: World, small: bool) -> None:
-    trainer = trainer_of(config, world, compiled=not small)
-    rate, document = matrix_rate(world, trainer.model.dtype), 40 if small else DOCUMENT_TOKENS[name]
-    passes, tokens = (
-        trainer.passes(world.send(batch_of(config, document))),
-        config.train.batch_tokens,
-    )
-    for recurrent in (False, True):
-        step = partial(trainer.step, passes, Phase(0.1, 0.9, recurrent, False), 1)
-        seconds_of(step, world, 3)
-        seconds = seconds_of(step, world, 2 if small else 20)
-        share = tokens * token_flops(config.model, recurrent) / seconds / rate
+    sizes = (40, 8) if small else (DOCUMENT_TOKENS[name], VALIDATION_DOCUMENTS)
+    with TemporaryDirectory() as scratch:
+        data = made_up_data(config, *sizes, Path(scratch))
+        script = build_script(config, data.tokenizer)
+        run = Run(config, data, script, RunFolder(Path(scratch, "run")), world, [])
+        found = Rehearsal(run).foretell(resume=False)
+    for line in run.selection.report:
+        print(f"{name}: {line}")
+    for phase, seconds in found.step_seconds.items():
+        speed, recurrent = config.train.batch_tokens / seconds, phase == "recurrent"
+        share = speed * token_flops(config.model, recurrent) / run.log.matrix_rate
         print(
             f"{name}: step {'after' if recurrent else 'before'} recurrence "
-            f"{1000 * seconds:.1f} ms, "
-            f"{tokens / seconds:,.0f} tokens/s, {share:.0%} of the matrix rate "
-            f"(mark: {MARKS.get((name, recurrent), 'none')})",
-            flush=True,
+            f"{1000 * seconds:.1f} ms, {speed:,.0f} tokens/s, {share:.0%} of the matrix rate "
+            f"(mark: {MARKS[name][phase]})"
         )
-    stream = made_up(config, 300 if small else 400_000, document)
-    predictor = Predictor(model_of(config, trainer), world.device)
-    scorer = Scorer(stream, len(stream), world, may_compile=False)
-    seconds = seconds_of(partial(scorer.final, predictor), world, 1)
-    speed = len(stream) / seconds
     print(
-        f"{name}: final scoring, uncompiled, {speed:,.0f} tokens/s; at that rate 8 such devices "
-        f"score the validation set in about {VALIDATION_TOKENS[name] / 8 / speed:,.0f} s",
+        f"{name}: final scoring and the plain pass of {sizes[1]:,} documents, a device's share "
+        f"among 8, take about {found.eval_seconds:,.0f} s",
         flush=True,
     )
 
@@ -178,9 +187,7 @@ def main() -> None:
     small, world, began = parser.parse_args().small, World(), time.perf_counter()
     if not (small or world.on_gpu):
         sys.exit("error: there is no CUDA device. --small checks the script on a CPU.")
-    print(
-        f"{world.hardware()}, torch {torch.__version__}, {choose_kernels(world.device, 64).label}"
-    )
+    print(f"{world.hardware()}, torch {torch.__version__}")
     failed = False
     for name in DOCUMENT_TOKENS:
         config = config_of(name, SMALL if small else NARROW)

@@ -14,7 +14,7 @@ from statistics import median
 
 import numpy as np
 import torch
-from gpu import CPU, batch_of, config_of, model_of, seconds_of, trainer_of
+from gpu import CPU, batch_of, config_of, model_of, trainer_of
 
 import bese
 from bese.data.documents import read_documents
@@ -27,6 +27,7 @@ from model.export.modelfile import MODEL_FORMAT, read_model
 from model.nn.gpt import token_flops
 from model.submit.script import build_script
 from model.train.calibration import Calibrator
+from model.train.forecast import seconds_of
 from model.train.schedule import Phase, Schedule
 from model.train.startup import configure_torch, matrix_rate
 

@@ -1,12 +1,13 @@
 """The `bese-lm` command. Each command imports torch only when it runs, so `--help` is quick."""
 
 from bese.cli.runner import make_app, run_app
-from model.cli import leaderboard, submitting, training, using
+from model.cli import leaderboard, rehearsing, submitting, training, using
 
 
 def main() -> None:
     app = make_app("Train, score and submit language models for Parameter Golf.")
     app.command()(training.train)
+    app.command()(rehearsing.rehearse)
     app.command("eval")(using.evaluate)
     for command in (
         *(training.sweep, submitting.pack, submitting.check, leaderboard.leaderboard),

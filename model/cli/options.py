@@ -23,3 +23,12 @@ Assignments = Annotated[
     Option("--set", metavar="SECTION.KEY=VALUE", help="Change one setting. May be repeated."),
 ]
 Wandb = Annotated[bool, Option("--wandb", help="Mirror the metrics to Weights & Biases.")]
+Seed = Annotated[int | None, Option(help="Sets the start values and the order.")]
+RunOut = Annotated[
+    Path | None, Option("--out", metavar="DIR", help="The run's folder. Default: logs/<run id>.")
+]
+Resume = Annotated[bool, Option("--resume", help="Go on from the last checkpoint.")]
+Ranks = Annotated[
+    int | None, Option(metavar="N", min=1, help="Ranks in each run. Default: one a GPU.")
+]
+StatusFile = Annotated[Path | None, Option(hidden=True)]  # see model.submit.launch

@@ -9,8 +9,7 @@ from typer import Argument, Exit, Option
 
 import bese
 from bese.cli.shared import AsJson, printable
-from bese.errors import BeseError
-from model.cli.options import Assignments, ConfigName, DataFolder
+from model.cli.options import Assignments, ConfigName, DataFolder, StatusFile
 from model.recipes import find_config, load_config
 from model.settings import apply_settings, user_settings
 
@@ -43,22 +42,20 @@ def check(
         int | None,
         Option(metavar="N", min=1, help="Ranks that share --data's scoring. Default: one a GPU."),
     ] = None,
-    status_file: Annotated[Path | None, Option(hidden=True)] = None,
+    status_file: StatusFile = None,
 ) -> None:
     """Check a submission against the rules. The status is 1 if any fails."""
     from model.cli.monitors import scoring_progress
-    from model.submit.check import check_on_ranks, check_rules, leaderboard_fitness, open_submission
-    from model.submit.launch import count_ranks, under_torchrun
+    from model.submit.check import check_rules, leaderboard_fitness, open_submission
+    from model.submit.launch import count_ranks, verdict_on_ranks
     from model.world import join_world
 
-    if nproc_per_node and under_torchrun():
-        raise BeseError("torchrun has set the ranks. Leave out check's --nproc-per-node.")
+    ranks = count_ranks(nproc_per_node)
     with join_world() as world:
         submission = world.on_all(lambda: open_submission(folder, data))
-        ranks = 1 if under_torchrun() else count_ranks(nproc_per_node)
         if data and submission.has_model and ranks > 1:
             flags = [f"--data={data}", *["--json"] * as_json]
-            raise Exit(check_on_ranks([*flags, str(folder.absolute())], ranks))
+            raise Exit(verdict_on_ranks("check", [*flags, str(folder.absolute())], ranks))
         speaks, rules = world.rank == 0, []
         progress = partial(scoring_progress, wanted=speaks)
         for rule, finding in check_rules(submission, data, world, progress):

@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -11,7 +12,16 @@ from typer import Option
 
 from bese.errors import BeseError
 from model.cli.clone import warn_if_clone_differs
-from model.cli.options import Assignments, ConfigName, DataFolder, Wandb
+from model.cli.options import (
+    Assignments,
+    ConfigName,
+    DataFolder,
+    Ranks,
+    Resume,
+    RunOut,
+    Seed,
+    Wandb,
+)
 from model.config import Config
 from model.recipes import find_config, load_config
 from model.settings import Settings, user_settings
@@ -19,6 +29,9 @@ from model.train.terminal import forgive_lost_output
 
 if TYPE_CHECKING:
     from bese.data.dataset import Dataset
+    from model.train.run import Run
+    from model.train.runlog import Monitor
+    from model.world import World
 
 
 def resolve_run(
@@ -44,42 +57,55 @@ def open_run_data(config: Config, scratch: Path) -> "tuple[Config, Dataset]":
     return open_training_data(config, Path(named) if named else prepare_demo(config.data, scratch))
 
 
+def open_run(
+    name: str | None,
+    settings: Settings,
+    out: Path | None,
+    resume: bool,
+    world: "World",
+    monitors: "Sequence[Monitor]",
+    scratch: Path,
+) -> "Run":
+    from model.submit.script import build_script
+    from model.train.folder import RunFolder
+    from model.train.run import Run
+
+    asked, folder = world.on_first(lambda: resolve_run(name, settings, out, resume))
+    config, dataset = world.on_all(lambda: open_run_data(asked, scratch))
+    script = build_script(config, dataset.tokenizer)
+    return Run(config, dataset, script, RunFolder(folder), world, monitors)
+
+
 def train(
-    seed: Annotated[int | None, Option(help="Sets the start values and the order.")] = None,
+    seed: Seed = None,
     config: ConfigName = None,
     data: DataFolder = None,
-    out: Annotated[
-        Path | None, Option(metavar="DIR", help="The run's folder. Default: logs/<run id>.")
-    ] = None,
+    out: RunOut = None,
     assignments: Assignments = None,
-    resume: Annotated[bool, Option("--resume", help="Go on from the last checkpoint.")] = False,
+    resume: Resume = False,
     wandb: Wandb = False,
 ) -> None:
     """Train a model, export it, and score the exported file."""
     from model.cli.monitors import TerminalMonitor
-    from model.submit.script import build_script
-    from model.train.folder import RunFolder
-    from model.train.run import Run
-    from model.train.runlog import Monitor, PrintMonitor
+    from model.train.runlog import PrintMonitor
     from model.world import join_world
 
     forgive_lost_output()
     warn_if_clone_differs()
     with join_world() as world, TemporaryDirectory() as scratch:
         settings = user_settings(seed, data, assignments or [])
-        asked, folder = world.on_first(lambda: resolve_run(config, settings, out, resume))
-        resolved, dataset = world.on_all(lambda: open_run_data(asked, Path(scratch)))
         monitors: list[Monitor] = [TerminalMonitor() if sys.stdout.isatty() else PrintMonitor()]
         if wandb:
             from model.train.mirror import WandbMonitor
 
             monitors.append(WandbMonitor())
-        script = build_script(resolved, dataset.tokenizer)
-        Run(resolved, dataset, script, RunFolder(folder), world, monitors).execute(resume)
+        run = open_run(config, settings, out, resume, world, monitors, Path(scratch))
+        run.execute(resume)
+        folder = run.folder.path
         if world.rank == 0:
-            if not asked.data.path and not (folder / "data").exists():
+            if not run.config.data.path and not (folder / "data").exists():
                 # The packed script cannot make the demo's shards, so they stay with the run.
-                shutil.copytree(dataset.val[0].path.parent, folder / "data")
+                shutil.copytree(run.data.val[0].path.parent, folder / "data")
             monitors[0].line(f"The model file and result.json are in {folder}")
 
 
@@ -89,9 +115,7 @@ def sweep(
     config: ConfigName = None,
     data: DataFolder = None,
     assignments: Assignments = None,
-    nproc_per_node: Annotated[
-        int | None, Option(metavar="N", min=1, help="Ranks in each run. Default: one a GPU.")
-    ] = None,
+    nproc_per_node: Ranks = None,
     resume: Annotated[bool, Option("--resume", help="A sweep always resumes.")] = True,
     wandb: Wandb = False,
     stop_on_cap: Annotated[

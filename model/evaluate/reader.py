@@ -9,6 +9,7 @@ from torch import Tensor
 
 from model.evaluate.adapters import Adapters
 from model.evaluate.predictor import Predictor
+from model.export.modelfile import TrainedModel
 from model.nn.cache import KeyValueCache
 
 
@@ -18,6 +19,19 @@ class Span(NamedTuple):
     start: int
     done: int
     end: int
+
+
+def text_spans(model: TrainedModel, positions: int) -> Iterator[Span]:
+    """A text's length only cuts these short, so a decoder need not know what is to come."""
+    scoring, done = model.scoring, 0
+    for start in count(0, scoring.stride):
+        limit = min(positions, start + model.config.seq_len)
+        while done < limit:
+            end = min(limit, done + scoring.ttt_chunk) if scoring.ttt_rank else limit
+            yield Span(start, done, end)
+            done = end
+        if done == positions:
+            return
 
 
 class Reader:
@@ -32,16 +46,7 @@ class Reader:
             self.sites = self.adapters.sites
 
     def spans(self, positions: int) -> Iterator[Span]:
-        """A text's length only cuts these short, so a decoder need not know what is to come."""
-        done = 0
-        for start in count(0, self.scoring.stride):
-            limit = min(positions, start + self.predictor.model.config.seq_len)
-            while done < limit:
-                end = min(limit, done + self.scoring.ttt_chunk) if self.adapters else limit
-                yield Span(start, done, end)
-                done = end
-            if done == positions:
-                return
+        return text_spans(self.predictor.model, positions)
 
     def predict(
         self, tokens: Tensor, span: Span, cache: KeyValueCache | None = None

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,7 +12,7 @@ from torch import Tensor
 
 from bese.errors import BeseError
 from model.evaluate.predictor import Predictor
-from model.evaluate.reader import Reader
+from model.evaluate.reader import Reader, Span, text_spans
 from model.nn.kernels import compile_graph, compiler_problem
 from model.world import World, enough_memory
 
@@ -34,6 +36,14 @@ class Score:
         return self.nats / math.log(2) / self.bytes
 
 
+class Batch(NamedTuple):
+    """Part of a rank's work. `begin` sets up what scores each of the `pieces`, in their order."""
+
+    begin: Callable[[], Callable[[Any], Tensor]]
+    pieces: list[Any]
+    sizes: list[int]  # the tokens that the network reads for each piece
+
+
 @dataclass(frozen=True)
 class Scorer:
     """Scores one text. `stream` holds its documents in order, each after a BOS."""
@@ -50,43 +60,61 @@ class Scorer:
 
     def plain(self, predictor: Predictor) -> Score:
         """Windows that do not overlap, with no tilt."""
-        length = predictor.model.config.seq_len
-        return self.scores(lambda: self.windows(predictor, length, tilt=False))[0]
+        return self.scores(partial(self.total, self.plain_work(predictor)))[0]
 
     def final(self, predictor: Predictor) -> tuple[Score, Score]:
         """As the model's eval settings say: without and with the tilts. The second counts."""
-        if predictor.model.scoring.by_document:
-            return self.scores(lambda: self.documents(predictor))
-        stride = predictor.model.scoring.stride
-        return self.scores(lambda: self.windows(predictor, stride, tilt=True))
+        return self.scores(partial(self.total, self.final_work(predictor)))
 
-    def documents(self, predictor: Predictor) -> Tensor:
+    def plain_work(self, predictor: Predictor) -> list[Batch]:
+        return self.windows(predictor, predictor.model.config.seq_len, tilt=False)
+
+    def final_work(self, predictor: Predictor) -> list[Batch]:
+        if predictor.model.scoring.by_document:
+            return self.documents(predictor)
+        return self.windows(predictor, predictor.model.scoring.stride, tilt=True)
+
+    def total(self, work: list[Batch]) -> Tensor:
+        totals = torch.zeros(3, dtype=torch.float64, device=self.world.device)
+        done, whole = 0, sum(sum(batch.sizes) for batch in work)
+        for batch in work:
+            score = batch.begin()
+            for piece, size in zip(batch.pieces, batch.sizes, strict=True):
+                totals += score(piece)
+                done += size
+                self.show_progress(done / whole)
+        return totals
+
+    def documents(self, predictor: Predictor) -> list[Batch]:
         """Each document alone, with the BOS after it as its last target. Only long ones slide."""
         world, model = self.world, predictor.model
         starts = np.flatnonzero(self.stream[:-1] == model.config.bos_id)
         lengths = np.diff(starts, append=len(self.stream) - 1)
+
+        def begin(chosen: np.ndarray) -> Callable[[Span], Tensor]:
+            tokens = self.read(starts[chosen], lengths[chosen[0]], (starts + lengths)[chosen, None])
+            reader = Reader(predictor, len(chosen))
+
+            def score(span: Span) -> Tensor:
+                unfinished = tokens[: (lengths[chosen] > span.done).sum()]
+                targets = unfinished[:, span.done + 1 : span.end + 1]
+                return tally(*reader.read(unfinished, span), targets)
+
+            return score
+
         # Longest first, so that the rows of a batch end at about the same time.
-        waiting = np.argsort(-lengths, kind="stable")[world.rank :: world.size]
-        totals = torch.zeros(3, dtype=torch.float64, device=world.device)
-        done, mine = 0, int(lengths[waiting].sum())
+        waiting, work = np.argsort(-lengths, kind="stable")[world.rank :: world.size], []
         while len(waiting):
             longest = int(lengths[waiting[0]])
-            rows = world.rows_per_pass(
-                model.scoring.batch_tokens, min(longest, model.config.seq_len)
-            )
-            batch, waiting = np.split(waiting, [min(rows, DOCUMENTS_AT_ONCE)])
-            tokens = self.read(starts[batch], longest, (starts + lengths)[batch, None])
-            reader = Reader(predictor, len(batch))
-            for span in reader.spans(longest):
-                unfinished = tokens[: (lengths[batch] > span.done).sum()]
-                targets = unfinished[:, span.done + 1 : span.end + 1]
-                totals += tally(*reader.read(unfinished, span), targets)
-                done += int((lengths[batch].clip(span.done, span.end) - span.done).sum())
-                self.show_progress(done / mine)
-        return totals
+            window = min(longest, model.config.seq_len)
+            rows = min(world.rows_per_pass(model.scoring.batch_tokens, window), DOCUMENTS_AT_ONCE)
+            chosen, waiting = np.split(waiting, [rows])
+            spans = list(text_spans(model, longest))
+            sizes = [int((lengths[chosen] > s.done).sum()) * (s.end - s.start) for s in spans]
+            work.append(Batch(partial(begin, chosen), spans, sizes))
+        return work
 
-    @torch.no_grad()
-    def windows(self, predictor: Predictor, stride: int, tilt: bool) -> Tensor:
+    def windows(self, predictor: Predictor, stride: int, tilt: bool) -> list[Batch]:
         """Window n starts at n * stride. It scores its last `stride` targets; the first, all."""
         world, model = self.world, predictor.model
         length, targets = model.config.seq_len, len(self.stream) - 1
@@ -99,8 +127,9 @@ class Scorer:
         if worth_it and not compiler_problem(world.device):
             forward = compile_graph(forward)
 
+        @torch.no_grad()
         def score(
-            starts: np.ndarray, width: int, last: int, logits_of: Callable[..., Tensor]
+            width: int, last: int, logits_of: Callable[..., Tensor], starts: np.ndarray
         ) -> Tensor:
             tokens = self.read(starts, width, targets)
             window = tokens[:, :-1].clamp(0)
@@ -108,16 +137,16 @@ class Scorer:
             tilted = predictor.log_probs(logits, window) if tilt else logits.log_softmax(-1)
             return tally(logits, tilted, tokens[:, -last:])
 
-        totals = torch.zeros(3, dtype=torch.float64, device=world.device)
-        if world.rank == 0:
-            first = min(length, targets)
-            totals += score(np.array([0]), first, first, predictor.logits)
-        for begin in range(0, len(starts), rows):
-            # Spare rows start past the end, so every pass has one shape and one compiled graph.
-            batch = np.append(starts[begin : begin + rows], np.full(rows, targets + 1))[:rows]
-            totals += score(batch, length, stride, forward)
-            self.show_progress(min(1, (begin + rows) / len(starts)))
-        return totals
+        # Spare rows start past the end, so every pass has one shape and one compiled graph.
+        passes = [*np.append(starts, np.full(-len(starts) % rows, targets + 1)).reshape(-1, rows)]
+        first = min(length, targets)
+        opening = Batch(
+            lambda: partial(score, first, first, predictor.logits), [np.array([0])], [first]
+        )
+        rest = Batch(
+            lambda: partial(score, length, stride, forward), passes, [rows * length] * len(passes)
+        )
+        return [opening] * (world.rank == 0) + [rest]
 
     def read(self, starts: np.ndarray, length: int, final: np.ndarray | int) -> Tensor:
         """(rows, length + 1) tokens, with -1 past each row's `final` place."""

@@ -1,9 +1,8 @@
 """Checking a submission folder: one finding a rule, then whether it can enter the leaderboard."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import bese
 from bese.data.dataset import open_dataset
@@ -11,7 +10,6 @@ from bese.data.official import OFFICIAL_VAL_BYTES
 from bese.errors import BeseError
 from model.submit.check_files import Submission
 from model.submit.check_model import ModelChecks, ScoringProgress, attempt
-from model.submit.launch import launch
 from model.submit.records import NON_RECORD_TRACK
 from model.submit.rules import Finding, is_eight_h100s, unchecked
 from model.world import World
@@ -65,19 +63,6 @@ def check_rules(
     yield "compression", attempt(model.compression)
     no_data = unchecked("give --data the validation shards to score the model again")
     yield "score", attempt(lambda: model.rescore(data, progress)) if data else no_data
-
-
-def check_on_ranks(arguments: Sequence[str], ranks: int) -> int:
-    """Run `bese-lm check` under torchrun, and return its status.
-
-    That comes back in a file, since torchrun reports a rank that exits with 1 as a crash.
-    """
-    with TemporaryDirectory() as scratch:
-        file = Path(scratch, "status")
-        ending = launch(["check", f"--status-file={file}", *arguments], ranks)
-        if ending.status:
-            raise BeseError(f"the check stopped with status {ending.status}, for the reason above.")
-        return int(file.read_text())
 
 
 def leaderboard_fitness(folder: Submission, failed: bool) -> tuple[bool | None, str]:

@@ -6,9 +6,12 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 
+from bese.errors import BeseError
 from model.train.terminal import on_stop_signals
 
 
@@ -23,7 +26,10 @@ def under_torchrun() -> bool:
 
 
 def count_ranks(asked: int | None) -> int:
-    return asked or torch.cuda.device_count() or 1
+    """To start. Under torchrun, this process is one of them already."""
+    if under_torchrun() and asked:
+        raise BeseError("torchrun has set the ranks. Leave out the command's --nproc-per-node.")
+    return 1 if under_torchrun() else asked or torch.cuda.device_count() or 1
 
 
 def launch(arguments: Sequence[str], ranks: int) -> Ending:
@@ -47,3 +53,16 @@ def launch(arguments: Sequence[str], ranks: int) -> Ending:
     with on_stop_signals(pass_on, signal.SIGQUIT):
         status = child.wait()
     return Ending(status, passed[0] if passed else 0)
+
+
+def verdict_on_ranks(command: str, arguments: Sequence[str], ranks: int) -> int:
+    """Run a command whose status is its verdict under torchrun, and return that status.
+
+    It comes back in a file, since torchrun reports a rank that exits with 1 as a crash.
+    """
+    with TemporaryDirectory() as scratch:
+        file = Path(scratch, "status")
+        ending = launch([command, f"--status-file={file}", *arguments], ranks)
+        if ending.status:
+            raise BeseError(f"{command} stopped with status {ending.status}, for the reason above.")
+        return int(file.read_text())

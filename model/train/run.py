@@ -127,7 +127,7 @@ class Run:
         at, schedule = self.position, Schedule(config.train)
         loader = ShardLoader(TokenRing(self.data.train), config, world)
         plan = CalibrationPlan(config, self.trainer.model, loader, world)
-        start_clock = self.rehearse(loader, schedule, plan, must_fit=not restored)
+        start_clock = self.prepare_clock(loader, schedule, plan, must_fit=not restored)
         world.on_first(lambda: self.open_folder(resume, held))
         signals: list[int] = []  # collected, so that the ranks stop together between two steps
         with on_stop_signals(signals.append):
@@ -152,7 +152,7 @@ class Run:
             held.enter_context(on_stop_signals(signals.append))
             self.log.line("warning: no file holds this training, so signals will not stop the run")
 
-    def rehearse(
+    def prepare_clock(
         self, loader: ShardLoader, schedule: Schedule, plan: CalibrationPlan, must_fit: bool
     ) -> Callable[[], Clock]:
         """Compile and time the work that is to come. Returns what starts the clock."""
@@ -201,11 +201,13 @@ class Run:
         sources = re.sub(rb'(?s)\nCONFIG = """.*?"""', b"", self.script, count=1)
         self.log.line(f"sources_sha256:{hashlib.sha256(sources).hexdigest()}")
 
+    def checkpoint(self) -> Checkpoint:
+        """All ranks must call it."""
+        state, fingerprint = self.trainer.state(), self.data.fingerprint
+        return Checkpoint(self.position, fingerprint, state, self.ngrams, self.calibration)
+
     def save(self) -> None:
-        state = self.trainer.state()
-        checkpoint = Checkpoint(
-            self.position, self.data.fingerprint, state, self.ngrams, self.calibration
-        )
+        checkpoint = self.checkpoint()
         self.world.on_first(lambda: self.keeper.save(checkpoint.encode(), self.position.step))
 
     def snapshot(self, weights: dict[str, Tensor]) -> TrainedModel:
@@ -228,13 +230,13 @@ class Run:
         advice = self.keeper.advice(f"{safe}: add --resume to export them again.")
         return BeseError(f"{sentence(error)} {advice}")
 
+    def rounding(self, model: TrainedModel) -> CalibratedRounding | None:
+        return CalibratedRounding(model.weights, self.calibration) if self.calibration else None
+
     def export(self, model: TrainedModel) -> bytes:
         """Write the model file, and return what the disk then holds."""
         try:
-            rounding = (
-                CalibratedRounding(model.weights, self.calibration) if self.calibration else None
-            )
-            blob, step = fit_model(model, self.config.export, self.budget, rounding)
+            blob, step = fit_model(model, self.config.export, self.budget, self.rounding(model))
             written = self.keeper.put(self.folder.model, blob)
         except (BeseError, OSError) as error:
             raise self.failure(error) from error

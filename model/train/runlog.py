@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from model.config import Config
 from model.evaluate.score import Score
@@ -26,8 +26,11 @@ class Monitor:
 
 
 class PrintMonitor(Monitor):
+    def __init__(self, stream: TextIO | None = None) -> None:
+        self.stream = stream
+
     def line(self, text: str) -> None:
-        print(text, flush=True)
+        print(text, file=self.stream, flush=True)
 
 
 def append_whole(path: Path, content: bytes | bytearray) -> None:

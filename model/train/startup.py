@@ -17,6 +17,7 @@ from model.config import Config
 from model.world import World
 
 TRAINING_BYTES_PER_WEIGHT = 24  # weight, gradient, average and optimiser buffers
+INSTALL_CODER = "pip install constriction~=0.5.0"  # other series may write other streams
 
 
 def open_training_data(config: Config, folder: Path) -> tuple[Config, Dataset]:
@@ -58,7 +59,7 @@ def require_memory(parameters: int, world: World) -> None:
 
 def require_coder(coder: str) -> None:
     if coder == "ans" and not find_spec("constriction"):
-        raise BeseError("export.coder is 'ans', which needs a package: pip install constriction")
+        raise BeseError(f"export.coder is 'ans', which needs a package: {INSTALL_CODER}")
 
 
 def keep_freed_memory() -> None:

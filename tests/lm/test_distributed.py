@@ -80,3 +80,18 @@ Scorer.read = exhausted
     flags = ["check", packed, "--data", corpus / "shards"]
     output = finish(torchrun(2, patched_command(tmp_path, patch), *flags), status=1)
     assert "FAIL  score        the GPU is out of memory" in output
+
+
+def test_with_segments_one_two_and_three_ranks_give_the_same_loss(tiny, tmp_path):
+    flags = [*tiny, *sets("model.documents_apart=true", "train.row_tokens=128")]
+    flags += sets("train.iterations=3", "export.method=gptq", "train.calibration_tokens=128")
+    bese_lm("train", *flags, "--out", tmp_path / "1").ok()
+    for ranks in (2, 3):
+        finish(torchrun(ranks, ROOT / "train_gpt.py", *flags, "--out", tmp_path / str(ranks)))
+        losses = metrics_of(tmp_path / str(ranks), "train_loss")
+        assert losses == pytest.approx(metrics_of(tmp_path / "1", "train_loss"), abs=1e-4)
+
+
+def test_gradients_travel_in_bf16_where_they_are_computed_in_it():
+    output = finish(torchrun(2, SPY.with_name("exchange_in_bf16.py")))
+    assert output.count("agrees") == 2

@@ -1,5 +1,6 @@
 import ast
 import json
+import re
 import shutil
 import sys
 from importlib.metadata import requires
@@ -25,6 +26,7 @@ ABSENT = [
     "constriction",
     "datasets",
     "wandb",
+    "triton",
 ]
 
 
@@ -78,6 +80,18 @@ def test_the_script_alone_gives_the_packages_model_file(packed, tiny, corpus, tm
     assert (theirs / "model.bin").read_bytes() == (ours / "model.bin").read_bytes()
     assert result_of(theirs)["ranks"] == 2
     assert result_of(theirs)["bytes_code"] == result_of(ours)["bytes_code"]
+
+
+def test_the_script_keeps_its_kernels(packed):
+    pytest.importorskip("triton")
+    program = """if True:
+        import torch, train_gpt as script
+        script.number_format = lambda device: torch.bfloat16
+        config = script.apply_settings(script.Config(), script.parse_config(script.CONFIG, ""))
+        print(script.select_kernels(config, script.World(), compiled=False).report)
+    """
+    output = finish(start("-B", "-c", program, cwd=packed))
+    assert len(re.findall(r"Triton( \d+)? [\d.]+ ms", output)) == 4, output
 
 
 def test_the_script_refuses_shards_of_another_tokenizer(packed, corpus, tmp_path):

@@ -1,0 +1,86 @@
+"""`bese-lm rehearse`."""
+
+import json
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Exit, Option
+
+from bese.cli.shared import AsJson, printable
+from model.cli.clone import warn_if_clone_differs
+from model.cli.options import (
+    Assignments,
+    ConfigName,
+    DataFolder,
+    Ranks,
+    Resume,
+    RunOut,
+    Seed,
+    StatusFile,
+)
+from model.cli.training import open_run
+from model.settings import user_settings
+
+if TYPE_CHECKING:
+    from model.train.rehearsal import Forecast
+
+
+def describe(found: "Forecast") -> str:
+    paces = ", ".join(f"{1000 * each:,.1f} ms {name}" for name, each in found.step_seconds.items())
+    lines = [
+        f"Foretold for {found.hardware}:",
+        f"steps      {found.steps:,} ({paces})",
+        f"tokens     {found.train_tokens:,}, which is {found.epochs:.2f} of the training text",
+        f"training   {found.train_seconds:,.1f} s",
+        f"scoring    {found.eval_seconds:,.1f} s",
+        f"size       {found.bytes_total:,} bytes",
+        *(f"warning: {warning}" for warning in found.warnings),
+        *(f"FAIL  {fault}" for fault in found.faults),
+    ]
+    return printable(
+        "\n".join(lines + ["PASS  no cap would break"] * (not found.faults)), keep="\n"
+    )
+
+
+def rehearse(
+    seed: Seed = None,
+    config: ConfigName = None,
+    data: DataFolder = None,
+    out: RunOut = None,
+    assignments: Assignments = None,
+    resume: Resume = False,
+    wandb: Annotated[bool, Option("--wandb", help="Taken, but nothing is sent.")] = False,
+    nproc_per_node: Ranks = None,
+    as_json: AsJson = False,
+    status_file: StatusFile = None,
+) -> None:
+    """Try every part of a run briefly, and foretell it. The status is 1 if a cap would break."""
+    from model.submit.launch import count_ranks, verdict_on_ranks
+    from model.train.rehearsal import Rehearsal
+    from model.train.runlog import PrintMonitor
+    from model.world import join_world
+
+    warn_if_clone_differs()
+    settings, ranks = user_settings(seed, data, assignments or []), count_ranks(nproc_per_node)
+    if ranks > 1:
+        given = {"seed": seed, "config": config, "data": data, "out": out}
+        flags = [f"--{name}={value}" for name, value in given.items() if value is not None]
+        flags += [f"--set={each}" for each in assignments or []]
+        raise Exit(
+            verdict_on_ranks(
+                "rehearse", flags + ["--resume"] * resume + ["--json"] * as_json, ranks
+            )
+        )
+    with join_world() as world, TemporaryDirectory() as scratch:
+        monitors = [PrintMonitor(sys.stderr)]
+        run = open_run(config, settings, out, resume, world, monitors, Path(scratch))
+        found = Rehearsal(run).foretell(resume)
+        if world.rank == 0:
+            report = {"passed": not found.faults} | asdict(found)
+            print(json.dumps(report) if as_json else describe(found), flush=True)
+            if status_file:
+                status_file.write_text(str(int(bool(found.faults))))
+    raise Exit(int(bool(found.faults) and not status_file))

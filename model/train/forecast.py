@@ -1,0 +1,74 @@
+"""What a whole run will take, from the times of a few of its parts."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from itertools import count
+from statistics import fmean
+
+from model.config import TrainConfig
+from model.evaluate.score import Batch
+from model.world import World
+
+GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
+
+
+def seconds_of(action: Callable[[], object], world: World, repeats: int = 1) -> float:
+    """On this rank, until its device has finished."""
+    world.synchronize()
+    began = time.perf_counter()
+    for _ in range(repeats):
+        action()
+    world.synchronize()
+    return (time.perf_counter() - began) / repeats
+
+
+def foretell_steps(config: TrainConfig, paces: dict[bool, float], usable: float) -> dict[bool, int]:
+    """The steps before and after recurrence begins.
+
+    `paces` are their seconds, and `usable` is the time on the clock that steps may fill.
+    """
+    steps, spent = {False: 0, True: 0}, 0.0
+    for recurrent, pace in sorted(paces.items()):
+        until = 1.0 if recurrent else config.recurrence_from  # the progress that ends this phase
+        left = until * config.iterations - steps[False]
+        if config.max_seconds:
+            left = min(left, (until * usable - spent) / pace)
+        steps[recurrent] = max(0, math.ceil(left))
+        spent += steps[recurrent] * pace
+    return steps
+
+
+def spread_out(size: int) -> Iterator[int]:
+    """Places below `size`, in an order of which every beginning is evenly spread."""
+    return (int((0.5 + number * GOLDEN_RATIO) % 1 * size) for number in count())
+
+
+def foretell_scoring(work: list[Batch], world: World, allowed: float) -> tuple[float, float]:
+    """This rank's seconds for `work`, and those that it needs once, as for compiling.
+
+    Pieces of all sizes are timed, for about `allowed` seconds. A sample of the text would not do:
+    its batches would have other shapes, and hide the cost of the few very long documents.
+    """
+    by_size = sorted(
+        (size, number, place)
+        for number, batch in enumerate(work)
+        for place, size in enumerate(batch.sizes)
+    )
+    if not by_size:
+        return 0.0, 0.0
+
+    def timed(choice: int) -> tuple[float, float]:
+        _, number, place = by_size[choice]
+        batch, ready = work[number], []
+        setting_up = seconds_of(lambda: ready.append(batch.begin()), world)
+        return setting_up, seconds_of(lambda: ready[0](batch.pieces[place]), world)
+
+    cold, warm = (sum(timed(-1)) for _ in range(2))  # the largest, which must also fit in memory
+    times, began = [], time.perf_counter()
+    for choice in spread_out(len(by_size)):
+        times.append(timed(choice))
+        if len(times) == len(by_size) or time.perf_counter() - began > allowed:
+            break
+    setting_up, scoring = (fmean(each) for each in zip(*times, strict=True))
+    return len(work) * setting_up + len(by_size) * scoring, max(0.0, cold - warm)
