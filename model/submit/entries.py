@@ -19,7 +19,7 @@ from model.submit.records import (
     standard_track,
 )
 from model.submit.rules import is_eight_h100s
-from model.train.folder import RESULT_VERSION
+from model.train.result import RESULT_VERSION
 
 SUBMISSION, RESULT = "submission.json", "result.json"
 
@@ -109,7 +109,7 @@ def filed_track(path: Path) -> str | None:
 def read_run(path: Path) -> Run:
     try:
         fields = read_fields(path)
-        if as_count(fields.get("version")) not in (None, RESULT_VERSION):
+        if as_count(fields.get("version")) not in (None, *range(1, RESULT_VERSION + 1)):
             raise BeseError(f"{path} is not a result that this bese reads. Upgrade bese.")
     except BeseError as error:
         return Run(Entry(path, "run", folder_name(path), notes=(str(error),)))

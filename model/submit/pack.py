@@ -52,31 +52,31 @@ def require_one_recipe(runs: Sequence[FinishedRun]) -> None:
                     "Pack the runs of one sweep."
                 )
         for key, what in (("data_fingerprint", "data"), ("code_sha256", "code")):
-            if run.result[key] != first.result[key]:
+            if getattr(run.result, key) != getattr(first.result, key):
                 raise BeseError(f"{pair} ran with different {what}. Pack the runs of one sweep.")
-        if (other := seeds.setdefault(run.result["seed"], run.folder.path)) != run.folder.path:
+        if (other := seeds.setdefault(run.result.seed, run.folder.path)) != run.folder.path:
             raise BeseError(f"{other} and {run.folder.path} have the same seed. Move one away.")
 
 
 def require_intact(run: FinishedRun) -> None:
     folder, result = run.folder, run.result
     for path, key in ((folder.script, "code_sha256"), (folder.model, "model_sha256")):
-        if hashlib.sha256(path.read_bytes()).hexdigest() != result[key]:
+        if hashlib.sha256(path.read_bytes()).hexdigest() != getattr(result, key):
             raise BeseError(f"{path} is not the file that the run wrote. Restore it, or run again.")
     if portable(folder.saved_config()) != portable(script_config(folder.script)):
         raise BeseError(
             f"{folder.config} differs from the config inside {folder.script}, so that script would "
             "not repeat the run. Run again with `bese-lm sweep` and the settings that you want."
         )
-    if f"val_bpb:{result['val_bpb']:.8f}" not in folder.log.read_text(errors="replace"):
+    if f"val_bpb:{result.val_bpb:.8f}" not in folder.log.read_text(errors="replace"):
         raise BeseError(f"{folder.log} does not show the score in {folder.result}. Restore both.")
-    if len(folder.logged("sources_sha256")) > 1:
+    if result.code_versions > 1:
         raise BeseError(
             f"{folder.path} was resumed with different code. Run it again in one piece."
         )
-    if result["bytes_total"] > MAX_BYTES:
+    if result.bytes_total > MAX_BYTES:
         raise BeseError(
-            f"{folder.path} comes to {result['bytes_total']:,} bytes, over the challenge's "
+            f"{folder.path} comes to {result.bytes_total:,} bytes, over the challenge's "
             f"{MAX_BYTES:,}. Run it with a lower export.max_bytes."
         )
 
@@ -90,32 +90,32 @@ def describe(runs: Sequence[FinishedRun], shown: FinishedRun, credits: Credits) 
     """The content of submission.json. Its sizes are those of the `shown` run."""
     results, summary = [run.result for run in runs], score_summary(runs)
     model = shown.folder.saved_config().model
-    on_record_track = all(run_track(result) == RECORD_TRACK for result in results)
+    on_record_track = all(run_track(vars(result)) == RECORD_TRACK for result in results)
     shape = f"{model.layers} layers of {model.width}, vocabulary {model.vocab_size}"
-    blurb = f"{shape}, {shown.result['parameters']:,} parameters, mean of {len(runs)} run(s)."
+    blurb = f"{shape}, {shown.result.parameters:,} parameters, mean of {len(runs)} run(s)."
     return {
         "name": credits.name or f"bese, {shape}",
         "author": credits.author,
         "github_id": credits.github_id,
         "date": datetime.date.today().isoformat(),
         "track": RECORD_TRACK if on_record_track else NON_RECORD_TRACK,
-        "blurb": (credits.blurb or blurb) + ("" if shown.result["lossless"] else " (lossy score)"),
+        "blurb": (credits.blurb or blurb) + ("" if shown.result.lossless else " (lossy score)"),
         "val_bpb": round(summary.mean, 8),
-        "val_loss": round(fmean(result["val_loss"] for result in results), 8),
+        "val_loss": round(fmean(result.val_loss for result in results), 8),
         "val_bpb_std": None if summary.std is None else round(summary.std, 8),
-        "seeds": [result["seed"] for result in results],
+        "seeds": [result.seed for result in results],
         "seed_results": {
-            str(result["seed"]): {key: round(result[key], 8) for key in PER_SEED}
-            | {"log": f"train_seed{result['seed']}.log"}
+            str(result.seed): {key: round(getattr(result, key), 8) for key in PER_SEED}
+            | {"log": f"train_seed{result.seed}.log"}
             for result in results
         },
-        **{key: shown.result[key] for key in ("bytes_total", "bytes_code", "bytes_model")},
+        **{key: getattr(shown.result, key) for key in ("bytes_total", "bytes_code", "bytes_model")},
         "hardware": "; ".join(
-            dict.fromkeys(kind for result in results for kind in result["hardware"].split("; "))
+            dict.fromkeys(kind for result in results for kind in result.hardware.split("; "))
         ),
-        **{key: shown.result[key] for key in SHARED},
-        "model_seed": shown.result["seed"],
-        "model_sha256": shown.result["model_sha256"],
+        **{key: getattr(shown.result, key) for key in SHARED},
+        "model_seed": shown.result.seed,
+        "model_sha256": shown.result.model_sha256,
         "bese_version": version("bese"),
     }
 
@@ -128,12 +128,12 @@ def pack_runs(source: Path, out: Path, credits: Credits) -> dict[str, Any]:
         if not value.strip():
             raise BeseError(f"{flag} is empty. The challenge asks for it.")
     runs = [read_finished(folder) for folder in find_run_folders(source)]
-    runs.sort(key=lambda run: run.result["seed"])
+    runs.sort(key=lambda run: run.result.seed)
     require_one_recipe(runs)
     for run in runs:
         require_intact(run)
     # The largest model file goes in, since it is the one that must fit.
-    shown = max(runs, key=lambda run: run.result["bytes_total"])
+    shown = max(runs, key=lambda run: run.result.bytes_total)
     submission = describe(runs, shown, credits)
     tokenizer = bese.loads(read_model(shown.folder.model).tokenizer)
     pieces = tokenizer.kind == "sentencepiece"
@@ -156,6 +156,6 @@ def pack_runs(source: Path, out: Path, credits: Credits) -> dict[str, Any]:
         shutil.copyfile(shown.folder.script, draft / "train_gpt.py")
         shutil.copyfile(shown.folder.model, draft / "model.bin")
         for run in runs:
-            shutil.copyfile(run.folder.log, draft / f"train_seed{run.result['seed']}.log")
+            shutil.copyfile(run.folder.log, draft / f"train_seed{run.result.seed}.log")
         draft.replace(out)
     return submission

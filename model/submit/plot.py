@@ -37,7 +37,7 @@ def bytes_by_part(folder: RunFolder) -> dict[str, int]:
         by_array[name.partition(".")[0]] += size
     sizes = {part: sum(by_array[name] for name in names) for part, names in PARTS.items()}
     sizes["scales, header"] = len(blob) - sum(sizes.values())
-    return sizes | {"code": folder.saved_result()["bytes_code"]}
+    return sizes | {"code": folder.saved_result().bytes_code}
 
 
 def draw_bytes(axes: Axes, folders: Sequence[RunFolder]) -> None:

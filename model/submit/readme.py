@@ -61,6 +61,6 @@ def submission_readme(
         scope=f"This is {'' if official else 'not '}the challenge's full validation set.",
         tokenizer=tokenizer,
         prepare=f"bese {'fineweb' if official else own_files} --tokenizer {tokenizer} --out shards",
-        ranks=runs[0].result["ranks"],
+        ranks=runs[0].result.ranks,
         proof=LOSSLESS if submission["lossless"] else LOSSY,
     )

@@ -3,21 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from bese.errors import BeseError
 from model.submit.statistics import Summary, summarize
 from model.train.folder import RunFolder
-
-NUMBER = (int, float)
-RESULT_TYPES: dict[str, type | tuple[type, ...]] = {
-    **dict.fromkeys(("seed", "ranks", "steps", "val_tokens", "val_bytes"), int),
-    **dict.fromkeys(("bytes_model", "bytes_code", "bytes_total", "parameters"), int),
-    **dict.fromkeys(("val_bpb", "val_loss", "train_seconds", "eval_seconds"), NUMBER),
-    **dict.fromkeys(("lossless", "official_validation"), bool),
-    **dict.fromkeys(("hardware", "data", "normalization", "val_text_id"), str),
-    **dict.fromkeys(("data_fingerprint", "model_sha256", "code_sha256"), str),
-}
+from model.train.result import RunResult
 
 
 def find_run_folders(path: Path) -> list[RunFolder]:
@@ -32,25 +22,21 @@ def find_run_folders(path: Path) -> list[RunFolder]:
 @dataclass(frozen=True)
 class FinishedRun:
     folder: RunFolder
-    result: dict[str, Any]
+    result: RunResult
 
 
 def read_finished(folder: RunFolder) -> FinishedRun:
     if not folder.result.exists():
         raise BeseError(f"{folder.path} is not finished. Resume it, or move it away.")
-    result = folder.saved_result()
-    for key, kind in RESULT_TYPES.items():
-        if not isinstance(result.get(key), kind):
-            raise BeseError(f"{folder.result} has no valid {key!r}. Use an intact copy.")
-    return FinishedRun(folder, result)
+    return FinishedRun(folder, folder.saved_result())
 
 
 def score_summary(runs: Sequence[FinishedRun]) -> Summary:
-    return summarize([run.result["val_bpb"] for run in runs])
+    return summarize([run.result.val_bpb for run in runs])
 
 
 def lossy_mark(runs: Sequence[FinishedRun]) -> str:
-    return "" if all(run.result["lossless"] for run in runs) else " lossy"
+    return "" if all(run.result.lossless for run in runs) else " lossy"
 
 
 def seed_table(runs: Sequence[FinishedRun]) -> str:
@@ -60,13 +46,13 @@ def seed_table(runs: Sequence[FinishedRun]) -> str:
     for result in (run.result for run in runs):
         rows.append(
             [
-                str(result["seed"]),
-                f"{result['val_bpb']:.5f}{mark}",
-                f"{result['val_loss']:.5f}",
-                f"{result['steps']:,}",
-                f"{result['train_seconds']:.1f}",
-                f"{result['eval_seconds']:.1f}",
-                f"{result['bytes_total']:,}",
+                str(result.seed),
+                f"{result.val_bpb:.5f}{mark}",
+                f"{result.val_loss:.5f}",
+                f"{result.steps:,}",
+                f"{result.train_seconds:.1f}",
+                f"{result.eval_seconds:.1f}",
+                f"{result.bytes_total:,}",
             ]
         )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

@@ -76,7 +76,7 @@ class Sweep:
     def of_other_code(self, seeds: Sequence[int]) -> list[str]:
         code = hashlib.sha256(build_script(self.config, self.data.tokenizer)).hexdigest()
         folders = map(self.folder, seeds)
-        return [f.path.name for f in folders if f.saved_result().get("code_sha256") != code]
+        return [f.path.name for f in folders if f.saved_result().code_sha256 != code]
 
     def train(self, seed: int) -> None:
         folder = self.folder(seed)
@@ -100,7 +100,7 @@ class Sweep:
         if not self.stop_on_cap:
             return
         result = read_finished(self.folder(seed)).result
-        figures = result["train_seconds"], result["eval_seconds"], result["bytes_total"]
+        figures = result.train_seconds, result.eval_seconds, result.bytes_total
         if caps := broken_caps(*figures, self.config):
             raise BeseError(
                 f"seed {seed} breaks a cap: {'; '.join(map(str, caps))}. To go on, "
@@ -140,9 +140,9 @@ def save_sweep(out: Path, runs: Sequence[FinishedRun]) -> None:
         "val_bpb": summary.mean,
         "val_bpb_std": summary.std,
         "val_bpb_ci95": summary.interval,
-        "lossless": all(run.result["lossless"] for run in runs),
-        "seeds": [run.result["seed"] for run in runs],
-        "seed_val_bpb": [run.result["val_bpb"] for run in runs],
+        "lossless": all(run.result.lossless for run in runs),
+        "seeds": [run.result.seed for run in runs],
+        "seed_val_bpb": [run.result.val_bpb for run in runs],
     }
     write_atomic(out / "sweep.json", json.dumps(report, indent=2) + "\n")
     write_atomic(out / "sweep.md", seed_table(runs))

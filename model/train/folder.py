@@ -21,8 +21,8 @@ from model.settings import (
     read_config,
     read_text_file,
 )
+from model.train.result import RunResult
 
-RESULT_VERSION = 1
 # Settings that change how a run is carried out, not what it learns.
 FREE_SETTINGS = (
     "data.",
@@ -83,11 +83,12 @@ class RunFolder:
     def saved_config(self) -> Config:
         return apply_settings(Config(), read_config(self.config))
 
-    def saved_result(self) -> dict[str, Any]:
-        result = read_json_object(self.result)
-        if result.get("version") != RESULT_VERSION:
-            raise BeseError(f"{self.result} is not a result that this bese reads. Upgrade bese.")
-        return result
+    def saved_result(self) -> RunResult:
+        content = read_json_object(self.result)
+        if content.get("version") == 1:  # which left this to the log
+            logged = self.logged("sources_sha256") if self.log.is_file() else []
+            content["code_versions"] = max(1, len(logged))
+        return RunResult.from_json(content, self.result)
 
     def saved_metrics(self) -> list[dict[str, Any]]:
         """A last row that a kill cut short is left out."""
@@ -123,7 +124,7 @@ class RunFolder:
                     f"{asked[key]!r}. Resume with the same settings, or choose another --out."
                 )
         if finished:
-            self.require_data(self.saved_result().get("data_fingerprint"), fingerprint)
+            self.require_data(self.saved_result().data_fingerprint, fingerprint)
         return finished
 
     def require_data(self, saved: object, fingerprint: str) -> None:

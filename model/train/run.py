@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -29,11 +28,12 @@ from model.train.calibration import CalibrationPlan
 from model.train.checkpoint import Checkpoint, decode_checkpoint
 from model.train.clock import Clock
 from model.train.entrants import select_kernels
-from model.train.folder import RESULT_VERSION, RunFolder, logged_values
+from model.train.folder import RunFolder, logged_values
 from model.train.keeper import Keeper, sentence
 from model.train.loader import ShardLoader, TokenRing
 from model.train.loop import TrainingLoop, warm_up
 from model.train.ngrams import count_ngrams
+from model.train.result import RunResult
 from model.train.runlog import Monitor, RunLog
 from model.train.schedule import Position, Schedule
 from model.train.startup import (
@@ -243,7 +243,7 @@ class Run:
         self.log.line(f"quantization_step:{step:.4f} qat_step:{self.plan.step:.4f}")
         return written.read_bytes()
 
-    def export_and_score(self) -> dict[str, Any]:
+    def export_and_score(self) -> RunResult:
         data, world, log, at = self.data, self.world, self.log, self.position
         log.line(f"finished steps:{at.step} train_time:{1000 * at.seconds:.0f}ms")
         if 0 < self.config.train.max_seconds < at.seconds:
@@ -279,45 +279,45 @@ class Run:
             log.line(f"warning: scoring took over {MAX_SECONDS} s. {fate}")
         log.final(f"final_{bits}_sliding_window_exact", final)
         log.metrics(step=at.step, final_val_bpb=final.bpb, bytes_total=total, lossless=log.lossless)
-        return {
-            "version": RESULT_VERSION,
-            "seed": self.config.train.seed,
-            "steps": at.step,
-            "train_seconds": round(at.seconds, 3),
-            "eval_seconds": round(eval_seconds, 3),
-            "val_loss": final.loss,
-            "val_bpb": final.bpb,
-            "no_tilt_val_bpb": untilted.bpb,
-            "pre_quant_val_bpb": pre_quant.bpb,
-            "roundtrip_val_bpb": roundtrip.bpb,
-            "val_tokens": final.tokens,
-            "val_bytes": final.bytes,
-            "lossless": data.lossless,
-            "normalization": data.normalization,
-            "bytes_model": len(blob),
-            "bytes_code": len(self.script),
-            "bytes_total": total,
-            "parameters": self.plan.parameters,
-            "hardware": world.on_first(self.all_hardware),
-            "ranks": world.size,
-            "compiled": self.compiled,
-            "data": data.source,
-            "official_validation": data.official,
-            "val_text_id": data.val_text_id,
-            "data_fingerprint": data.fingerprint,
-            "model_sha256": model_hash,
-            "code_sha256": hashlib.sha256(self.script).hexdigest(),
-        }
+        return RunResult(
+            seed=self.config.train.seed,
+            steps=at.step,
+            train_seconds=round(at.seconds, 3),
+            eval_seconds=round(eval_seconds, 3),
+            val_loss=final.loss,
+            val_bpb=final.bpb,
+            no_tilt_val_bpb=untilted.bpb,
+            pre_quant_val_bpb=pre_quant.bpb,
+            roundtrip_val_bpb=roundtrip.bpb,
+            val_tokens=final.tokens,
+            val_bytes=final.bytes,
+            lossless=data.lossless,
+            normalization=data.normalization,
+            bytes_model=len(blob),
+            bytes_code=len(self.script),
+            bytes_total=total,
+            parameters=self.plan.parameters,
+            hardware=world.on_first(self.all_hardware),
+            ranks=world.size,
+            compiled=self.compiled,
+            data=data.source,
+            official_validation=data.official,
+            val_text_id=data.val_text_id,
+            data_fingerprint=data.fingerprint,
+            model_sha256=model_hash,
+            code_sha256=hashlib.sha256(self.script).hexdigest(),
+            code_versions=world.on_first(lambda: max(1, len(self.folder.logged("sources_sha256")))),
+        )
 
     def all_hardware(self) -> str:
         """Of every part of a resumed run."""
         log = self.log.whole(self.folder.log).decode(errors="replace")
         return "; ".join(logged_values(log, "hardware"))
 
-    def finish(self, result: dict[str, Any]) -> None:
-        text = json.dumps(result, indent=2) + "\n"
+    def finish(self, result: RunResult) -> None:
+        text = result.to_json()
         try:
-            self.keeper.finish(text.encode(), keep_checkpoint=result["eval_seconds"] > MAX_SECONDS)
+            self.keeper.finish(text.encode(), keep_checkpoint=result.eval_seconds > MAX_SECONDS)
         except (BeseError, OSError) as error:
             raise self.failure(error) from error
         self.keeper.bring_home()

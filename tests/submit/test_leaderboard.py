@@ -115,7 +115,7 @@ def test_only_different_seeds_of_one_recipe_are_joined(tmp_path):
     write_run(sweep / "seed4", 4, 0.9, code_sha256="code-b")
     write_run(sweep / "seed5", 5, 0.9, data_fingerprint="data-b")
     write_run(sweep / "seed6", 6, float("nan"))
-    write_run(sweep / "seed7", 7, 0.9, version=2)
+    write_run(sweep / "seed7", 7, 0.9, version=99)
     (sweep / "seed8").mkdir()
     rows = by_name(sweep)
     joined = rows.pop("sweep (seed1, ...)")

@@ -1,0 +1,54 @@
+"""result.json, which marks a finished run."""
+
+import json
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from bese.errors import BeseError
+
+RESULT_VERSION = 2  # version 1 has no `code_versions`
+
+
+@dataclass(frozen=True)
+class RunResult:
+    seed: int
+    steps: int
+    train_seconds: float
+    eval_seconds: float
+    val_loss: float
+    val_bpb: float
+    no_tilt_val_bpb: float
+    pre_quant_val_bpb: float
+    roundtrip_val_bpb: float
+    val_tokens: int
+    val_bytes: int
+    lossless: bool
+    normalization: str
+    bytes_model: int
+    bytes_code: int
+    bytes_total: int
+    parameters: int
+    hardware: str  # of every part of a resumed run, joined by "; "
+    ranks: int
+    compiled: bool
+    data: str
+    official_validation: bool
+    val_text_id: str
+    data_fingerprint: str
+    model_sha256: str
+    code_sha256: str
+    code_versions: int  # more than 1 if the run was resumed with other code
+
+    def to_json(self) -> str:
+        return json.dumps({"version": RESULT_VERSION} | asdict(self), indent=2) + "\n"
+
+    @staticmethod
+    def from_json(content: dict[str, Any], source: Path) -> "RunResult":
+        if content.get("version") not in range(1, RESULT_VERSION + 1):
+            raise BeseError(f"{source} is not a result that this bese reads. Upgrade bese.")
+        for item in fields(RunResult):
+            kinds = (int, float) if item.type is float else (item.type,)
+            if type(content.get(item.name)) not in kinds:
+                raise BeseError(f"{source} has no valid {item.name!r}. Use an intact copy.")
+        return RunResult(**{item.name: content[item.name] for item in fields(RunResult)})
