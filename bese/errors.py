@@ -5,9 +5,12 @@ class BeseError(ValueError):
     """Bad input. The message names the file or setting, the cause and the fix."""
 
 
-def describe_error(error: BeseError | OSError) -> str:
-    """The single message that a command prints for a mistake or a failed file operation."""
+def cause_of(error: BeseError | OSError) -> str:
+    """The single message for a mistake or a failed file operation."""
     if isinstance(error, OSError) and error.strerror:
-        place = f"{error.filename}: " if error.filename else ""
-        return f"error: {place}{error.strerror}"
-    return f"error: {error}"
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    return str(error)
+
+
+def describe_error(error: BeseError | OSError) -> str:
+    return f"error: {cause_of(error)}"

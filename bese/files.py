@@ -1,6 +1,7 @@
-"""Writing files so that a reader finds either all of one or none of it."""
+"""Writing files and folders so that a reader finds either all of one or none of it."""
 
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -46,3 +47,27 @@ def atomic_output(path: Path) -> Iterator[BinaryIO]:
 def write_atomic(path: Path, content: bytes | str) -> None:
     with atomic_output(path) as file:
         file.write(content.encode() if isinstance(content, str) else content)
+
+
+@contextmanager
+def provisional_folder(path: Path) -> Iterator[None]:
+    """Make `path` and its parents. Those made here go again if the block leaves them empty."""
+    new = [folder for folder in (path, *path.parents) if not os.path.lexists(folder)]
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        yield
+    finally:
+        for folder in new:
+            with suppress(OSError):
+                folder.rmdir()
+
+
+@contextmanager
+def draft_folder(parent: Path, prefix: str) -> Iterator[Path]:
+    """A new folder in `parent`. The block moves it, or its files, into place; the rest is lost."""
+    draft = parent / f"{prefix}{os.urandom(6).hex()}"  # mkdtemp's folder would be private
+    with provisional_folder(draft):
+        try:
+            yield draft
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)

@@ -1,10 +1,9 @@
 """`bese encode` and `bese decode`."""
 
 import json
-import re
 import sys
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
@@ -13,6 +12,7 @@ from bese.cli import shared
 from bese.cli.shared import DEFAULT_TOKENIZER, Field, Inputs, Out, TokenizerName
 from bese.data.documents import read_documents
 from bese.data.inputs import as_text, display_name, expand_inputs, open_input
+from bese.data.json_text import InvalidJson, JsonValues
 from bese.errors import BeseError
 from bese.texts import batches
 
@@ -68,38 +68,19 @@ def decode(
 def _read_ids(inputs: list[str]) -> Iterator[tuple[str, list[int]]]:
     """Each array of ids and where it stands. An array of arrays is several documents."""
     for path in expand_inputs(inputs):
-        name, found = display_name(path), False
         with open_input(path) as (head, stream):
-            for line, value in _json_values(as_text(head, stream), name):
-                nested = type(value) is list and value and type(value[0]) is list
-                for ids in value if nested else [value]:
+            name, values = display_name(path), JsonValues(as_text(head, stream))
+            if not values.peek():
+                raise BeseError(f"{name} holds no ids. {ID_FORM}")
+            while values.peek():
+                place = f"{name}, line {values.line()}"
+                try:
+                    value = values.value()
+                except InvalidJson as error:
+                    fault = "the array is never closed" if error.cut_short else "not valid JSON"
+                    raise BeseError(f"{place}: {fault}. {ID_FORM}") from None
+                nested = value if type(value) is list and value and type(value[0]) is list else []
+                for ids in nested or [value]:
                     if type(ids) is not list or not set(map(type, ids)) <= {int}:
-                        raise BeseError(
-                            f"{name}, line {line}: not an array of whole numbers. {ID_FORM}"
-                        )
-                    found = True
-                    yield f"{name}, line {line}", ids
-        if not found:
-            raise BeseError(f"{name} holds no ids. {ID_FORM}")
-
-
-def _json_values(lines: Iterator[str], name: str) -> Iterator[tuple[int, Any]]:
-    """Arrays with the line that each starts on. One may take many lines, or many one line."""
-    decoder, blank = json.JSONDecoder(), re.compile("[\\s\ufeff]*")
-    pending: list[str] = []
-    depth = first = 0
-    for number, line in enumerate(lines, 1):
-        first = first if pending else number
-        pending.append(line)
-        depth += line.count("[") - line.count("]")
-        if depth > 0:
-            continue
-        text, pending, depth, place = "".join(pending), [], 0, 0
-        while (gap := blank.match(text, place)) and gap.end() < len(text):
-            try:
-                value, place = decoder.raw_decode(text, gap.end())
-            except (ValueError, RecursionError):
-                raise BeseError(f"{name}, line {first}: not valid JSON. {ID_FORM}") from None
-            yield first, value
-    if pending:
-        raise BeseError(f"{name}, line {first}: the array is never closed. {ID_FORM}")
+                        raise BeseError(f"{place}: not an array of whole numbers. {ID_FORM}")
+                    yield place, ids

@@ -1,6 +1,5 @@
 """`bese cute build` and `bese cute export`."""
 
-import json
 import sys
 from typing import Annotated
 
@@ -10,6 +9,7 @@ from bese import cute
 from bese.api import shipped_names
 from bese.cli.shared import Field, TokenizerName, Workers, counted, printable
 from bese.cute import Config
+from bese.text_files import read_json_object
 
 Output = Annotated[str, Option("--output", "--out", metavar="DIR", help="The folder to write.")]
 
@@ -84,7 +84,7 @@ def build(
         workers=workers,
     )
     cute.build(corpus, output, config, progress=True)
-    manifest = json.loads((output_folder(output) / MANIFEST).read_bytes())
+    manifest = read_json_object(output_folder(output) / MANIFEST)
     kept, made = manifest["corpus"], manifest["vocabulary"]
     lines = [f"Kept {counted(kept['files'], 'file')}, {counted(kept['bytes'], 'byte')}."]
     if kept["skipped"]:

@@ -10,6 +10,7 @@ from typer import Option
 
 import bese
 from bese.cli.shared import Field, Workers
+from bese.columns import plain_table
 from bese.errors import BeseError
 
 if TYPE_CHECKING:
@@ -202,11 +203,11 @@ def _amount(flag: str, text: str) -> int:
 
 
 def _print_report(report: "Report", out: Path) -> None:
-    lines = [f"{'':10}{'documents':>12}{'bytes':>17}{'tokens':>17}{'shards':>8}"]
+    rows = [["", "documents", "bytes", "tokens", "shards"]]
     for name, split in (("train", report.train), ("validation", report.val)):
-        lines.append(
-            f"{name:10}{split.documents:12,}{split.bytes:17,}{split.tokens:17,}{split.shards:8,}"
-        )
+        counts = split.documents, split.bytes, split.tokens, split.shards
+        rows.append([name, *(f"{count:,}" for count in counts)])
+    lines = [plain_table(rows, least=(10, 10, 15, 15))]
     if report.leaked is None:
         lines.append("leak check: not run")
     else:

@@ -20,6 +20,7 @@ from bese.cli.shared import (
     counted,
     printable,
 )
+from bese.columns import plain_table
 from bese.comparison import Measurement, measure
 from bese.cute.tokenizer import FIRST_CODE_POINT, CuteTokenizer
 from bese.data.documents import read_documents
@@ -61,12 +62,15 @@ def info(
         listed = [{"id": token, "bytes": size, "text": text} for token, size, text in rows]
         print(json.dumps(facts | ({"tokens": listed} if tokens else {})))
         return
-    for key, value in (facts | {"lossless": "yes" if loaded.lossless else "no (lossy)"}).items():
-        print(f"{key:<21}{('no', 'yes')[value] if isinstance(value, bool) else value}")
+    facts["lossless"] = "yes" if loaded.lossless else "no (lossy)"
+    shown = (("no", "yes")[v] if isinstance(v, bool) else str(v) for v in facts.values())
+    print(plain_table(list(zip(facts, shown, strict=True)), left=(0, 1)))
     if tokens:
-        print("\n   id  bytes  text")
-        for token, size, text in rows:
-            print(f"{token:>5}  {size:>5}  " + (f'"{printable(text)}"' if text else "(special)"))
+        cells = [
+            (str(token), str(size), f'"{printable(text)}"' if text else "(special)")
+            for token, size, text in rows
+        ]
+        print("\n" + plain_table([("id", "bytes", "text"), *cells], left=(2,), least=(5,)))
 
 
 def _cute_facts(tokenizer: CuteTokenizer) -> dict[str, object]:
@@ -146,8 +150,6 @@ def compare(
 
 
 def _table(rows: list[Measurement]) -> str:
-    from rich.cells import cell_len
-
     cells = [["tokenizer", "vocabulary", "bytes/token", "restored", "MB/s", "embedding bytes"]]
     cells += [
         [
@@ -160,8 +162,4 @@ def _table(rows: list[Measurement]) -> str:
         ]
         for row in rows
     ]
-    first, *others = (max(map(cell_len, column)) for column in zip(*cells, strict=True))
-    return "\n".join(
-        "  ".join([name + " " * (first - cell_len(name)), *map(str.rjust, figures, others)])
-        for name, *figures in cells
-    )
+    return plain_table(cells)

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,7 +12,8 @@ from bese.cute.corpus import SHARDS
 from bese.cute.huggingface import tokenizer_config, tokenizer_json
 from bese.cute.tokenizer import CuteTokenizer
 from bese.errors import BeseError
-from bese.files import cannot_write, write_atomic
+from bese.files import cannot_write, draft_folder, write_atomic
+from bese.text_files import read_json_object
 
 OURS, THEIRS, SETTINGS = "cute.json", "tokenizer.json", "tokenizer_config.json"
 MANIFEST, SHARD_FOLDER = "manifest.json", "shards"
@@ -38,28 +38,19 @@ def refuse_to_replace_input(path: Path, output: Path) -> None:
 @contextmanager
 def drafting(output: Path, building: bool) -> Iterator[Path]:
     """A hidden folder whose files move into `output` if the block ends without an error."""
-    new = [folder for folder in (output, *output.parents) if not os.path.lexists(folder)]
     try:
         _refuse_to_replace(output, building)
-        output.mkdir(parents=True, exist_ok=True)
-        draft = Path(tempfile.mkdtemp(prefix=DRAFT, dir=output))
-        try:
+        with draft_folder(output, DRAFT) as draft:
             yield draft
             _publish(draft, output, building)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
     except OSError as error:
         raise cannot_write(output, error) from error
-    finally:
-        for folder in new:
-            with suppress(OSError):  # it holds the result
-                folder.rmdir()
 
 
 def _earlier_shards(output: Path) -> list[str] | None:
     """None if the folder holds no build."""
     with suppress(OSError, ValueError, TypeError, KeyError):
-        manifest = json.loads((output / MANIFEST).read_bytes())
+        manifest = read_json_object(output / MANIFEST)
         if manifest["format"] == MANIFEST_FORMAT:
             return list(manifest["corpus"]["shards"])
     return None

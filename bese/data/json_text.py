@@ -5,7 +5,6 @@ import json
 import re
 from collections.abc import Iterator
 from itertools import chain
-from typing import TextIO
 
 import orjson
 
@@ -32,10 +31,15 @@ def _object(pairs: list[tuple[str, object]]) -> dict[str, object]:
     return record
 
 
-class _Values:
+class InvalidJson(RecordError):
+    cut_short = False  # the text ended inside the value
+
+
+class JsonValues:
     """A window that moves over the text, and parses one value at a time."""
 
-    def __init__(self, stream: TextIO, lines_before: int) -> None:
+    def __init__(self, stream: io.TextIOWrapper, lines_before: int = 0) -> None:
+        stream.reconfigure(newline=None)  # a line end in JSON is never inside a text
         self._stream = stream
         self._decode = json.JSONDecoder(object_pairs_hook=_object).raw_decode
         self._text = ""
@@ -82,18 +86,20 @@ class _Values:
                 if not (cut and self._extend()):
                     raise self._invalid(error) from None
             except (RecursionError, ValueError) as error:
-                raise RecordError(f"the record cannot be parsed ({error}). Remove it.") from None
+                raise InvalidJson(f"the record cannot be parsed ({error}). Remove it.") from None
 
-    def _invalid(self, error: json.JSONDecodeError) -> RecordError:
+    def _invalid(self, error: json.JSONDecodeError) -> InvalidJson:
         found = self._text[error.pos : error.pos + 30]
         where = f"{found!r} on line {self.line(error.pos)}" if found else "the end of the file"
-        return RecordError(
+        invalid = InvalidJson(
             f"not valid JSON: {error.msg.removesuffix(' at').lower()} at {where}. "
             "Mend the record; if the file is plain text, name it .txt."
         )
+        invalid.cut_short = not found
+        return invalid
 
 
-def _array(values: _Values) -> Iterator[object]:
+def _array(values: JsonValues) -> Iterator[object]:
     if not values.skip("]"):
         yield values.value()
         while values.skip(",") and values.peek() != "]":
@@ -141,8 +147,7 @@ def read_json(
     stream: io.TextIOWrapper, name: str, field: str, *, lines: bool = False, lines_before: int = 0
 ) -> Iterator[str]:
     """With `lines`, each top-level object is a record, and never a wrapper of records."""
-    stream.reconfigure(newline=None)  # a line end in JSON is never inside a text
-    values, item = _Values(stream, lines_before), ""
+    values, item = JsonValues(stream, lines_before), ""
     try:
         if not lines_before and values.skip("["):
             for number, record in enumerate(_array(values), 1):

@@ -5,7 +5,7 @@ import logging
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,8 @@ from bese.data.manifest import (
 )
 from bese.data.shards import find_shards
 from bese.errors import BeseError
+from bese.files import provisional_folder
+from bese.text_files import read_json_object
 
 REQUEST_NAME = ".request"
 TOKENIZER_NAMES = ("tokenizer.json", "tokenizer.model")
@@ -91,9 +93,9 @@ class Workspace:
 
     def checkpoint(self) -> dict[str, Any] | None:
         try:
-            saved = json.loads(_read(self.folder / _CHECKPOINT))
+            saved = read_json_object(self.folder / _CHECKPOINT)
             return saved["state"] if saved["checksum"] == json_sha256(saved["state"]) else None
-        except (ValueError, KeyError, TypeError):
+        except (FileNotFoundError, ValueError, KeyError):
             return None
 
     def save(self, state: dict[str, Any]) -> None:
@@ -115,7 +117,7 @@ class Workspace:
 
     def _move_in(self) -> None:
         """The old manifest goes first and the new one comes last. Any step can be repeated."""
-        names = _listed(json.loads((self.folder / MANIFEST_NAME).read_bytes()))
+        names = _listed(read_json_object(self.folder / MANIFEST_NAME))
         for path in output_files(self.out):
             if path.name not in names:
                 path.unlink()
@@ -155,10 +157,8 @@ def open_workspace(
     if out.exists() and not out.is_dir():
         raise BeseError(f"{out} is a file. Name a folder with --out.")
     space = Workspace(out, "" if request is None else json_sha256([MANIFEST_VERSION, request]))
-    created = [path for path in (out, *out.parents) if not path.exists()]
     try:
-        space.folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(space.folder / _LOCK, timeout=0):
+        with provisional_folder(space.folder), FileLock(space.folder / _LOCK, timeout=0):
             keep, begun = True, False
             try:
                 space.begin(overwrite, tokenizer)
@@ -173,7 +173,6 @@ def open_workspace(
                 if not (moving or (keep and space.has_progress())):
                     shutil.rmtree(space.folder, ignore_errors=True)
     except Timeout:
-        created = []
         raise BeseError(
             f"another run is writing {out}. Wait for it, or choose another --out."
         ) from None
@@ -182,7 +181,3 @@ def open_workspace(
             f"cannot write {out}: {error.strerror or error}. Make room or mend the folder, and "
             "run the same command again; it goes on where it stopped."
         ) from error
-    finally:
-        for path in created:
-            with suppress(OSError):
-                path.rmdir()
