@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import model
-from model.submit.clone import differing_files, find_clone
+from model.submit.runs.clone import differing_files, find_clone
 
 WARNED = "_BESE_WARNED_OF_CLONE"  # in the environment, so that the runs of a sweep stay silent
 

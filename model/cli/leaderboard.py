@@ -34,8 +34,8 @@ def leaderboard(
     ] = None,
 ) -> None:
     """Rank runs among the challenge's records, and test whether a sweep beats one."""
-    from model.submit import leaderboard_formats as formats
-    from model.submit.leaderboard import build_leaderboard
+    from model.submit.leaderboard import formats
+    from model.submit.leaderboard.ranking import build_leaderboard
 
     if as_json and form not in (None, Format.JSON):
         raise BeseError(f"--json and --format {form} ask for two formats. Give one of them.")

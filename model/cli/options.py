@@ -31,4 +31,4 @@ Resume = Annotated[bool, Option("--resume", help="Go on from the last checkpoint
 Ranks = Annotated[
     int | None, Option(metavar="N", min=1, help="Ranks in each run. Default: one a GPU.")
 ]
-StatusFile = Annotated[Path | None, Option(hidden=True)]  # see model.submit.launch
+StatusFile = Annotated[Path | None, Option(hidden=True)]  # see model.submit.runs.launch

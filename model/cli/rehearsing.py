@@ -58,7 +58,7 @@ def rehearse(
     status_file: StatusFile = None,
 ) -> None:
     """Try every part of a run briefly, and foretell it. The status is 1 if a cap would break."""
-    from model.submit.launch import count_ranks, verdict_on_ranks
+    from model.submit.runs.launch import count_ranks, hand_back, verdict_on_ranks
     from model.train.rehearsal import Rehearsal
     from model.train.runlog import PrintMonitor
     from model.world import join_world
@@ -81,6 +81,5 @@ def rehearse(
         if world.rank == 0:
             report = {"passed": not found.faults} | asdict(found)
             print(json.dumps(report) if as_json else describe(found), flush=True)
-            if status_file:
-                status_file.write_text(str(int(bool(found.faults))))
-    raise Exit(int(bool(found.faults) and not status_file))
+        status = hand_back(bool(found.faults), status_file, world)
+    raise Exit(status)

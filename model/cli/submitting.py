@@ -7,11 +7,10 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-import bese
 from bese.cli.shared import AsJson, printable
 from model.cli.options import Assignments, ConfigName, DataFolder, StatusFile
 from model.recipes import find_config, load_config
-from model.settings import apply_settings, user_settings
+from model.settings import user_settings
 
 
 def pack(
@@ -46,8 +45,9 @@ def check(
 ) -> None:
     """Check a submission against the rules. The status is 1 if any fails."""
     from model.cli.monitors import scoring_progress
-    from model.submit.check import check_rules, leaderboard_fitness, open_submission
-    from model.submit.launch import count_ranks, verdict_on_ranks
+    from model.submit.check.findings import Finding
+    from model.submit.check.report import check_submission, open_submission
+    from model.submit.runs.launch import count_ranks, hand_back, verdict_on_ranks
     from model.world import join_world
 
     ranks = count_ranks(nproc_per_node)
@@ -56,23 +56,19 @@ def check(
         if data and submission.has_model and ranks > 1:
             flags = [f"--data={data}", *["--json"] * as_json]
             raise Exit(verdict_on_ranks("check", [*flags, str(folder.absolute())], ranks))
-        speaks, rules = world.rank == 0, []
-        progress = partial(scoring_progress, wanted=speaks)
-        for rule, finding in check_rules(submission, data, world, progress):
-            rules.append({"rule": rule, "status": finding.status, "detail": finding.detail})
+        speaks = world.rank == 0
+
+        def show(rule: str, finding: Finding) -> None:
             if speaks and not as_json:
                 print(f"{finding.status}  {rule:<12} {printable(finding.detail)}", flush=True)
-        failed = world.on_first(lambda: any(rule["status"] == "FAIL" for rule in rules))
+
+        progress = partial(scoring_progress, wanted=speaks)
+        report = check_submission(submission, data, world, progress, show)
         if speaks:
-            fit, reasons = leaderboard_fitness(submission, failed)
-            fitness = {"fit": fit, "detail": reasons}
-            report = json.dumps(
-                {"passed": not failed, "rules": rules, "leaderboard": fitness}, indent=2
-            )
-            print(report if as_json else f"\nLeaderboard: {printable(reasons)}", flush=True)
-            if status_file:
-                status_file.write_text(str(int(failed)))
-    raise Exit(int(failed and not status_file))
+            closing = f"\nLeaderboard: {printable(report['leaderboard']['detail'])}"
+            print(json.dumps(report, indent=2) if as_json else closing, flush=True)
+        status = hand_back(not report["passed"], status_file, world)
+    raise Exit(status)
 
 
 def plot(
@@ -80,8 +76,8 @@ def plot(
     out: Annotated[Path, Option(metavar="FILE", help=".png, .svg or .pdf")] = Path("plot.png"),
 ) -> None:
     """Draw loss and bits per byte by step and by time, and where the bytes go."""
-    from model.submit.plot import plot_runs
-    from model.submit.runs import find_run_folders
+    from model.submit.finished import find_run_folders
+    from model.submit.runs.plot import plot_runs
 
     plot_runs([folder for path in paths for folder in find_run_folders(path)], out)
     print(f"wrote {out}")
@@ -94,19 +90,11 @@ def estimate(
     as_json: AsJson = False,
 ) -> None:
     """Parameters, bits a weight at the cap, and FLOPs a step, with no training."""
-    from model.submit.estimate import estimate_run
-    from model.train.startup import open_training_data
+    from model.submit.runs.estimate import estimate_run
+    from model.submit.runs.opening import foresee_data
 
     settings = user_settings(None, data, assignments or [])
-    asked = load_config(find_config(config, settings), settings)
-    if asked.data.path:
-        asked, dataset = open_training_data(asked, Path(asked.data.path))
-        tokenizer = dataset.tokenizer
-    else:
-        loaded = bese.load(asked.data.tokenizer or asked.data.stand_in)
-        size = asked.model.vocab_size or loaded.vocab_size
-        asked, tokenizer = apply_settings(asked, {"model.vocab_size": size}), loaded.to_bytes()
-    figures = estimate_run(asked, tokenizer)
+    figures = estimate_run(*foresee_data(load_config(find_config(config, settings), settings)))
     if as_json:
         print(json.dumps(figures))
         return

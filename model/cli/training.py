@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from bese.errors import BeseError
 from model.cli.clone import warn_if_clone_differs
 from model.cli.options import (
     Assignments,
@@ -22,39 +21,13 @@ from model.cli.options import (
     Seed,
     Wandb,
 )
-from model.config import Config
-from model.recipes import find_config, load_config
 from model.settings import Settings, user_settings
 from model.train.terminal import forgive_lost_output
 
 if TYPE_CHECKING:
-    from bese.data.dataset import Dataset
     from model.train.run import Run
     from model.train.runlog import Monitor
     from model.world import World
-
-
-def resolve_run(
-    name: str | None, settings: Settings, out: Path | None, resume: bool
-) -> tuple[Config, Path]:
-    """The config and the folder. A resumed run that names no config takes its folder's."""
-    from model.train.folder import RunFolder, choose_folder
-
-    path = find_config(name, settings)
-    seed = settings.get("train.seed")
-    seed = load_config(path, {}).train.seed if seed is None else seed
-    folder = RunFolder(choose_folder(out, path.stem, seed, resume))
-    if resume and name is None and folder.config.exists():
-        path = folder.config
-    return load_config(path, settings), folder.path
-
-
-def open_run_data(config: Config, scratch: Path) -> "tuple[Config, Dataset]":
-    from model.train.demo import prepare_demo
-    from model.train.startup import open_training_data
-
-    named = config.data.path
-    return open_training_data(config, Path(named) if named else prepare_demo(config.data, scratch))
 
 
 def open_run(
@@ -66,6 +39,7 @@ def open_run(
     monitors: "Sequence[Monitor]",
     scratch: Path,
 ) -> "Run":
+    from model.submit.runs.opening import open_run_data, resolve_run
     from model.submit.script import build_script
     from model.train.folder import RunFolder
     from model.train.run import Run
@@ -123,20 +97,11 @@ def sweep(
     ] = False,
 ) -> None:
     """Train each seed that is not finished yet, and print and save their table."""
-    from model.submit.launch import count_ranks, under_torchrun
-    from model.submit.runs import seed_table
-    from model.submit.sweep import Sweep, parse_seeds
+    from model.submit.finished import seed_table
+    from model.submit.runs.sweep import parse_seeds, plan_sweep
 
-    if under_torchrun():
-        raise BeseError("a sweep starts torchrun itself. Run it directly, with --nproc-per-node.")
     forgive_lost_output()
     warn_if_clone_differs()
-    settings = user_settings(None, data, assignments or [])
-    path, numbers = find_config(config, settings), parse_seeds(seeds)
-    with TemporaryDirectory() as scratch:
-        resolved, dataset = open_run_data(load_config(path, settings), Path(scratch))
-    flags = [f"--config={path}", *(f"--set={each}" for each in assignments or [])]
-    flags += [f"--data={data}"] * bool(data) + ["--wandb"] * wandb
-    planned = Sweep(out, resolved, dataset, flags, count_ranks(nproc_per_node), stop_on_cap)
-    runs = planned.run(numbers, partial(print, flush=True))
-    print("\n" + seed_table(runs), end="")
+    numbers = parse_seeds(seeds)
+    planned = plan_sweep(out, config, data, assignments or [], nproc_per_node, wandb, stop_on_cap)
+    print("\n" + seed_table(planned.run(numbers, partial(print, flush=True))), end="")

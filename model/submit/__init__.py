@@ -1,1 +1,1 @@
-"""From run folders to a submission, its checks and the leaderboard."""
+"""Packing, which is the files here, then runs/, leaderboard/ and check/, in import order."""

@@ -18,17 +18,10 @@ from bese.errors import BeseError
 from model.config import MAX_BYTES
 from model.export.modelfile import read_model
 from model.settings import flatten_config
-from model.submit.entries import run_track
+from model.submit.finished import FinishedRun, find_run_folders, read_finished, score_summary
 from model.submit.readme import submission_readme
-from model.submit.records import NON_RECORD_TRACK, RECORD_TRACK
-from model.submit.runs import FinishedRun, find_run_folders, read_finished, score_summary
 from model.submit.script import portable, script_config
-
-PER_SEED = ("val_bpb", "val_loss", "bytes_total", "steps", "train_seconds", "eval_seconds")
-SHARED = (
-    *("lossless", "normalization", "official_validation", "data"),
-    *("val_text_id", "val_tokens", "val_bytes", "code_sha256"),
-)
+from model.submit.tracks import NON_RECORD_TRACK, RECORD_TRACK
 
 
 @dataclass(frozen=True)
@@ -51,17 +44,18 @@ def require_one_recipe(runs: Sequence[FinishedRun]) -> None:
                     f"{pair} have different configs: {key} is {expected[key]!r} and {value!r}. "
                     "Pack the runs of one sweep."
                 )
-        for key, what in (("data_fingerprint", "data"), ("code_sha256", "code")):
-            if getattr(run.result, key) != getattr(first.result, key):
-                raise BeseError(f"{pair} ran with different {what}. Pack the runs of one sweep.")
+        same_data = run.result.data_fingerprint == first.result.data_fingerprint
+        if not same_data or run.result.code_sha256 != first.result.code_sha256:
+            what = "code" if same_data else "data"
+            raise BeseError(f"{pair} ran with different {what}. Pack the runs of one sweep.")
         if (other := seeds.setdefault(run.result.seed, run.folder.path)) != run.folder.path:
             raise BeseError(f"{other} and {run.folder.path} have the same seed. Move one away.")
 
 
 def require_intact(run: FinishedRun) -> None:
     folder, result = run.folder, run.result
-    for path, key in ((folder.script, "code_sha256"), (folder.model, "model_sha256")):
-        if hashlib.sha256(path.read_bytes()).hexdigest() != getattr(result, key):
+    for path, digest in ((folder.script, result.code_sha256), (folder.model, result.model_sha256)):
+        if hashlib.sha256(path.read_bytes()).hexdigest() != digest:
             raise BeseError(f"{path} is not the file that the run wrote. Restore it, or run again.")
     if portable(folder.saved_config()) != portable(script_config(folder.script)):
         raise BeseError(
@@ -90,7 +84,6 @@ def describe(runs: Sequence[FinishedRun], shown: FinishedRun, credits: Credits) 
     """The content of submission.json. Its sizes are those of the `shown` run."""
     results, summary = [run.result for run in runs], score_summary(runs)
     model = shown.folder.saved_config().model
-    on_record_track = all(run_track(vars(result)) == RECORD_TRACK for result in results)
     shape = f"{model.layers} layers of {model.width}, vocabulary {model.vocab_size}"
     blurb = f"{shape}, {shown.result.parameters:,} parameters, mean of {len(runs)} run(s)."
     return {
@@ -98,22 +91,38 @@ def describe(runs: Sequence[FinishedRun], shown: FinishedRun, credits: Credits) 
         "author": credits.author,
         "github_id": credits.github_id,
         "date": datetime.date.today().isoformat(),
-        "track": RECORD_TRACK if on_record_track else NON_RECORD_TRACK,
+        "track": RECORD_TRACK if all(r.track == RECORD_TRACK for r in runs) else NON_RECORD_TRACK,
         "blurb": (credits.blurb or blurb) + ("" if shown.result.lossless else " (lossy score)"),
         "val_bpb": round(summary.mean, 8),
         "val_loss": round(fmean(result.val_loss for result in results), 8),
         "val_bpb_std": None if summary.std is None else round(summary.std, 8),
         "seeds": [result.seed for result in results],
         "seed_results": {
-            str(result.seed): {key: round(getattr(result, key), 8) for key in PER_SEED}
-            | {"log": f"train_seed{result.seed}.log"}
+            str(result.seed): {
+                "val_bpb": round(result.val_bpb, 8),
+                "val_loss": round(result.val_loss, 8),
+                "bytes_total": result.bytes_total,
+                "steps": result.steps,
+                "train_seconds": round(result.train_seconds, 8),
+                "eval_seconds": round(result.eval_seconds, 8),
+                "log": f"train_seed{result.seed}.log",
+            }
             for result in results
         },
-        **{key: getattr(shown.result, key) for key in ("bytes_total", "bytes_code", "bytes_model")},
+        "bytes_total": shown.result.bytes_total,
+        "bytes_code": shown.result.bytes_code,
+        "bytes_model": shown.result.bytes_model,
         "hardware": "; ".join(
             dict.fromkeys(kind for result in results for kind in result.hardware.split("; "))
         ),
-        **{key: getattr(shown.result, key) for key in SHARED},
+        "lossless": shown.result.lossless,
+        "normalization": shown.result.normalization,
+        "official_validation": shown.result.official_validation,
+        "data": shown.result.data,
+        "val_text_id": shown.result.val_text_id,
+        "val_tokens": shown.result.val_tokens,
+        "val_bytes": shown.result.val_bytes,
+        "code_sha256": shown.result.code_sha256,
         "model_seed": shown.result.seed,
         "model_sha256": shown.result.model_sha256,
         "bese_version": version("bese"),

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from model.submit.finished import FinishedRun, seed_table
 from model.submit.markup import markdown_text
-from model.submit.runs import FinishedRun, seed_table
 
 TEMPLATE = """\
 # {name}

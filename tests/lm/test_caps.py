@@ -6,7 +6,7 @@ import time
 import pytest
 
 from model.evaluate.score import Scorer
-from model.submit.launch import Ending
+from model.submit.runs.launch import Ending
 from model.train.caps import broken_caps
 from tests.lm.support import bese_lm, result_of, sets, tiny_config
 from tests.lm.test_training import before_step
@@ -33,7 +33,7 @@ class Bench:
     def __init__(self, tiny, root, monkeypatch):
         self.flags, self.out = tiny, root / "sweep"
         self.now, self.seed, self.outputs = 0.0, 0, {}
-        monkeypatch.setattr("model.submit.sweep.launch", self.launch)
+        monkeypatch.setattr("model.submit.runs.sweep.launch", self.launch)
         monkeypatch.setattr(time, "perf_counter", lambda: self.now)
 
     def launch(self, arguments, ranks):

@@ -9,7 +9,7 @@ import torch
 import bese
 from model.evaluate.predictor import Predictor
 from model.evaluate.score import Scorer
-from model.submit.launch import Ending
+from model.submit.runs.launch import Ending
 from model.world import World
 from tests.lm.support import CPU, bese_lm, finish, random_predictor, random_tokens, torchrun
 
@@ -198,7 +198,7 @@ def test_check_takes_a_rank_a_gpu_only_to_score_and_reports_a_crash(packed, corp
         return Ending(9, 0)
 
     monkeypatch.setattr("torch.cuda.device_count", lambda: 8)
-    monkeypatch.setattr("model.submit.check.launch", crash)
+    monkeypatch.setattr("model.submit.runs.launch.launch", crash)
     bese_lm("check", packed).ok()
     bese_lm("check", packed, "--data", corpus / "shards", "--nproc-per-node", 1).ok()
     bese_lm("check", packed, "--data", corpus / "absent").refused("absent")

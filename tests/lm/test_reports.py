@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from model.nn.gpt import GPT, token_flops
 from model.nn.kernels import Kernels
-from model.submit.plot import bytes_by_part
+from model.submit.runs.plot import bytes_by_part
 from model.train.folder import RunFolder
 from tests.lm.support import (
     ROOT,

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bese.errors import BeseError
-from model.submit import records
-from model.submit.records import parse_entry, read_entry
+from model.submit.leaderboard import records
+from model.submit.leaderboard.records import parse_entry, read_entry
 
 
 def parse(**fields):

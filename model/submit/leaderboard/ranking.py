@@ -8,9 +8,10 @@ from pathlib import Path
 
 from bese.data.official import OFFICIAL_VAL_BYTES
 from bese.errors import BeseError
-from model.submit.entries import collect_entries, filed_track, real_path, share_a_run
-from model.submit.records import NON_RECORD_TRACK, RECORD_TRACK, Entry
-from model.submit.significance import Comparison, compare, over_cap
+from model.submit.leaderboard.entries import collect_entries, filed_track, real_path, share_a_run
+from model.submit.leaderboard.records import Entry
+from model.submit.leaderboard.significance import Comparison, compare, over_cap
+from model.submit.tracks import NON_RECORD_TRACK, RECORD_TRACK
 
 OFFICIAL = "official"
 

@@ -1,17 +1,21 @@
 """Checking a submission folder: one finding a rule, then whether it can enter the leaderboard."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import bese
 from bese.data.dataset import open_dataset
 from bese.data.official import OFFICIAL_VAL_BYTES
 from bese.errors import BeseError
-from model.submit.check_files import Submission
-from model.submit.check_model import ModelChecks, ScoringProgress, attempt
-from model.submit.records import NON_RECORD_TRACK
-from model.submit.rules import Finding, is_eight_h100s, unchecked
+from model.submit.check.findings import Finding, unchecked
+from model.submit.check.folder import Submission
+from model.submit.check.foreign import ForeignSubmission
+from model.submit.check.model import ModelChecks, ScoringProgress, attempt
+from model.submit.check.packed import PackedSubmission, is_packed
+from model.submit.tracks import NON_RECORD_TRACK, is_eight_h100s
 from model.world import World
 
 MODEL_RULES = ("causal", "sums to 1", "compression", "score")
@@ -29,25 +33,25 @@ def stated_lossless(folder: Submission) -> Finding:
 
 
 def open_submission(path: Path, data: Path | None) -> Submission:
-    folder = Submission(path)
+    if not path.is_dir():
+        raise BeseError(f"{path} is not a folder. Name a submission folder.")
     if data:
         open_dataset(data, need_train=False)  # a wrong --data is no fault of the submission
-    return folder
+    return PackedSubmission(path) if is_packed(path) else ForeignSubmission(path)
 
 
 def check_rules(
     folder: Submission, data: Path | None, world: World, progress: ScoringProgress
 ) -> Iterator[tuple[str, Finding]]:
-    """Every rank must go through all of the findings."""
     yield "files", folder.files()
     yield "size", folder.size()
-    yield "checksums", folder.identity()
+    yield "checksums", folder.checksums()
     yield "time", folder.time()
     yield "logs", folder.agreement()
     yield "byte count", folder.byte_count()
     reason = "there is no bese model file, and the folder's own code is never run"
     model = None
-    if folder.has_model:
+    if isinstance(folder, PackedSubmission) and folder.has_model:
         try:
             model = world.on_all(lambda: ModelChecks(folder.model, folder.model_log, world))
         except BeseError as error:
@@ -84,3 +88,21 @@ def leaderboard_fitness(folder: Submission, failed: bool) -> tuple[bool | None, 
     if unknown:
         return None, "cannot tell: " + "; ".join(unknown)
     return True, "fit, as far as checked: the full validation set, on 8 H100s"
+
+
+def check_submission(
+    folder: Submission,
+    data: Path | None,
+    world: World,
+    progress: ScoringProgress,
+    show: Callable[[str, Finding], None],
+) -> dict[str, Any]:
+    """The report, as `--json` prints it. `show` gets each finding as it is made."""
+    findings = {}
+    for rule, finding in check_rules(folder, data, world, progress):
+        findings[rule] = finding
+        show(rule, finding)
+    failed = world.on_first(lambda: any(each.status == "FAIL" for each in findings.values()))
+    fit, reasons = leaderboard_fitness(folder, failed)
+    rules = [{"rule": rule} | asdict(finding) for rule, finding in findings.items()]
+    return {"passed": not failed, "rules": rules, "leaderboard": {"fit": fit, "detail": reasons}}

@@ -5,20 +5,23 @@ import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from bese.data.dataset import Dataset
 from bese.errors import BeseError
 from bese.files import write_atomic
 from model.config import Config
-from model.settings import apply_settings
-from model.submit.launch import launch
-from model.submit.runs import (
+from model.recipes import find_config, load_config
+from model.settings import apply_settings, user_settings
+from model.submit.finished import (
     FinishedRun,
     find_run_folders,
     read_finished,
     score_summary,
     seed_table,
 )
+from model.submit.runs.launch import count_ranks, launch, under_torchrun
+from model.submit.runs.opening import open_run_data
 from model.submit.script import build_script
 from model.train.caps import Cap, broken_caps
 from model.train.folder import RunFolder
@@ -131,6 +134,26 @@ class Sweep:
         added = f" with {' and '.join(changes)}" * bool(changes)
         kept = f", which scores {broken.path.name} again with no training"
         return f"{move}run the same command{added}{kept * (broken.path.name not in again)}"
+
+
+def plan_sweep(
+    out: Path,
+    name: str | None,
+    data: Path | None,
+    assignments: list[str],
+    ranks: int | None,
+    wandb: bool,
+    stop_on_cap: bool,
+) -> Sweep:
+    if under_torchrun():
+        raise BeseError("a sweep starts torchrun itself. Run it directly, with --nproc-per-node.")
+    settings = user_settings(None, data, assignments)
+    path = find_config(name, settings)
+    with TemporaryDirectory() as scratch:
+        config, dataset = open_run_data(load_config(path, settings), Path(scratch))
+    flags = [f"--config={path}", *(f"--set={each}" for each in assignments)]
+    flags += [f"--data={data}"] * bool(data) + ["--wandb"] * wandb
+    return Sweep(out, config, dataset, flags, count_ranks(ranks), stop_on_cap)
 
 
 def save_sweep(out: Path, runs: Sequence[FinishedRun]) -> None:

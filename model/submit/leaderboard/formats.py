@@ -13,9 +13,9 @@ from rich.text import Text
 
 from bese.cli.shared import counted
 from model.config import MAX_BYTES
-from model.submit.leaderboard import OFFICIAL, Group, Leaderboard, Row
+from model.submit.leaderboard.ranking import OFFICIAL, Group, Leaderboard, Row
+from model.submit.leaderboard.significance import MARGIN_NATS, SIGNIFICANCE, Comparison, over_cap
 from model.submit.markup import csv_text, markdown_text, terminal_text
-from model.submit.significance import MARGIN_NATS, SIGNIFICANCE, Comparison, over_cap
 
 HEADINGS = ("rank", "bpb", "seeds", "bytes", "name", "author", "notes")
 NUMERIC_COLUMNS = 4

@@ -15,8 +15,8 @@ from model.evaluate.predictor import Predictor
 from model.evaluate.reader import Reader
 from model.evaluate.score import Scorer
 from model.export.modelfile import decode_model
-from model.submit.logs import TrainLog
-from model.submit.rules import Finding, verdict
+from model.submit.check.findings import Finding, verdict
+from model.submit.check.logs import TrainLog
 from model.train.demo import demo_documents
 from model.world import World
 

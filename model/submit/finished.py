@@ -6,6 +6,7 @@ from pathlib import Path
 
 from bese.errors import BeseError
 from model.submit.statistics import Summary, summarize
+from model.submit.tracks import track_of
 from model.train.folder import RunFolder
 from model.train.result import RunResult
 
@@ -24,6 +25,12 @@ class FinishedRun:
     folder: RunFolder
     result: RunResult
 
+    @property
+    def track(self) -> str:
+        run = self.result
+        amounts = run.bytes_total, run.train_seconds, run.eval_seconds
+        return track_of(run.official_validation and run.lossless, run.hardware, *amounts)
+
 
 def read_finished(folder: RunFolder) -> FinishedRun:
     if not folder.result.exists():
@@ -35,13 +42,9 @@ def score_summary(runs: Sequence[FinishedRun]) -> Summary:
     return summarize([run.result.val_bpb for run in runs])
 
 
-def lossy_mark(runs: Sequence[FinishedRun]) -> str:
-    return "" if all(run.result.lossless for run in runs) else " lossy"
-
-
 def seed_table(runs: Sequence[FinishedRun]) -> str:
     """Markdown that also reads well in a terminal."""
-    mark = lossy_mark(runs)
+    mark = "" if all(run.result.lossless for run in runs) else " lossy"
     rows = [["seed", "val_bpb", "val_loss", "steps", "train s", "score s", "bytes"]]
     for result in (run.result for run in runs):
         rows.append(

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from bese.data.official import OFFICIAL_VAL_BYTES, OFFICIAL_VAL_TOKENS
 from model.config import MAX_BYTES
-from model.submit.records import Entry
+from model.submit.leaderboard.records import Entry
 from model.submit.statistics import Summary, lower_by, summarize
 
 MARGIN_NATS = 0.005

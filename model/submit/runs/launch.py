@@ -13,6 +13,7 @@ import torch
 
 from bese.errors import BeseError
 from model.train.terminal import on_stop_signals
+from model.world import World
 
 
 @dataclass(frozen=True)
@@ -66,3 +67,10 @@ def verdict_on_ranks(command: str, arguments: Sequence[str], ranks: int) -> int:
         if ending.status:
             raise BeseError(f"{command} stopped with status {ending.status}, for the reason above.")
         return int(file.read_text())
+
+
+def hand_back(failed: bool, status_file: Path | None, world: World) -> int:
+    """The status to exit with, which is 0 where `verdict_on_ranks` waits for a file."""
+    if status_file and world.rank == 0:
+        status_file.write_text(str(int(failed)))
+    return int(failed and not status_file)

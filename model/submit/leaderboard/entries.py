@@ -1,5 +1,6 @@
 """Finding the entries under some paths: submissions, runs, and runs that form a sweep."""
 
+import math
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -8,24 +9,21 @@ from pathlib import Path
 from statistics import mean, stdev
 
 from bese.errors import BeseError
-from model.config import MAX_BYTES, MAX_SECONDS
-from model.submit.fields import Fields, as_count, as_flag, as_number, as_text, read_fields
-from model.submit.records import (
-    NON_RECORD_TRACK,
-    RECORD_TRACK,
-    Entry,
-    parse_entry,
-    read_entry,
-    standard_track,
+from model.submit.leaderboard.fields import (
+    as_count,
+    as_number,
+    as_text,
+    read_fields,
 )
-from model.submit.rules import is_eight_h100s
+from model.submit.leaderboard.records import Entry, parse_entry, read_entry, standard_track
+from model.submit.tracks import NON_RECORD_TRACK, RECORD_TRACK, track_of
 from model.train.result import RESULT_VERSION
 
 SUBMISSION, RESULT = "submission.json", "result.json"
 
 
 @dataclass(frozen=True)
-class Run:
+class ListedRun:
     entry: Entry
     recipe: tuple[str, str] | None = None  # code and data; None if the run can join no sweep
 
@@ -106,43 +104,33 @@ def filed_track(path: Path) -> str | None:
     return None
 
 
-def read_run(path: Path) -> Run:
+def read_run(path: Path) -> ListedRun:
     try:
         fields = read_fields(path)
         if as_count(fields.get("version")) not in (None, *range(1, RESULT_VERSION + 1)):
             raise BeseError(f"{path} is not a result that this bese reads. Upgrade bese.")
     except BeseError as error:
-        return Run(Entry(path, "run", folder_name(path), notes=(str(error),)))
+        return ListedRun(Entry(path, "run", folder_name(path), notes=(str(error),)))
     entry = parse_entry(path, fields)
     seed, fingerprint = fields.get("seed"), as_text(fields.get("data_fingerprint"))
     scores = {str(seed): entry.val_bpb} if entry.val_bpb and isinstance(seed, int) else {}
+    stated = [as_number(fields.get(k)) for k in ("bytes_total", "train_seconds", "eval_seconds")]
+    amounts = [math.inf if amount is None else amount for amount in stated]
+    comparable = bool(entry.official_validation and entry.lossless)
     entry = replace(
         entry,
         kind="run",
         name=folder_name(path),
-        track=run_track(fields),
+        track=track_of(comparable, entry.hardware or "", *amounts),
         seed_scores=scores,
         official_validation=bool(entry.official_validation),
     )
     if scores and entry.code_sha256 and fingerprint:
-        return Run(entry, (entry.code_sha256, fingerprint))
-    return Run(entry)
+        return ListedRun(entry, (entry.code_sha256, fingerprint))
+    return ListedRun(entry)
 
 
-def run_track(result: Fields) -> str:
-    """The record track needs a lossless score on the official set, 8 H100s, and all caps kept."""
-    caps = {"bytes_total": MAX_BYTES, "train_seconds": MAX_SECONDS, "eval_seconds": MAX_SECONDS}
-    amounts = [(as_number(result.get(key)), cap) for key, cap in caps.items()]
-    fit = (
-        as_flag(result.get("official_validation"))
-        and as_flag(result.get("lossless"))
-        and is_eight_h100s(as_text(result.get("hardware")) or "")
-        and all(amount is not None and amount <= cap for amount, cap in amounts)
-    )
-    return RECORD_TRACK if fit else NON_RECORD_TRACK
-
-
-def is_evidence(run: Run, submission: Entry) -> bool:
+def is_evidence(run: ListedRun, submission: Entry) -> bool:
     """A result inside a submission's folder is no entry, unless it is a further run of ours."""
     folder = real_path(submission.path).parent
     inside = submission.path.name == SUBMISSION and real_path(run.entry.path).is_relative_to(folder)
@@ -160,7 +148,7 @@ def sweep_folder(run: Entry) -> Path:
     return Path(os.path.normpath(run.path.parent / ".."))
 
 
-def join_runs(siblings: list[Run]) -> list[Entry]:
+def join_runs(siblings: list[ListedRun]) -> list[Entry]:
     """Runs of one recipe become one sweep. A seed counts once: its repeats stand alone."""
     sweeps: dict[tuple[str, str], dict[str, Entry]] = defaultdict(dict)
     alone = []

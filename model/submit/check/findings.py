@@ -1,13 +1,7 @@
-"""The challenge's hardware, and the outcome of checking one rule."""
+"""The outcome of checking one rule."""
 
-import re
 from dataclasses import dataclass
 from typing import Literal
-
-
-def is_eight_h100s(hardware: str) -> bool:
-    pattern = r"(?<!\d)8\s*[x×]\s*(nvidia\s+)?h100|h100.*[x×]\s*8(?!\d)"
-    return all(re.search(pattern, part, re.IGNORECASE) for part in hardware.split(";"))
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,10 @@ class TrainLog:
         found = self.numbers(pattern)
         return found[-1] if found else None
 
+    def seconds(self, key: str) -> float | None:
+        ms = self.last(rf"{key}: ?#ms")
+        return None if ms is None else ms / 1000
+
     @property
     def scores(self) -> list[tuple[float, float]]:
         """Each (val_loss, val_bpb), in order. The last is the final one."""
@@ -44,8 +48,7 @@ class TrainLog:
     @property
     def eval_seconds(self) -> float | None:
         """Of the last scoring pass, which gives the final score."""
-        ms = self.last(r"eval_time: ?#ms")
-        return None if ms is None else ms / 1000
+        return self.seconds("eval_time")
 
     @property
     def bytes_total(self) -> float | None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import mean
 
-from model.submit.fields import (
+from model.submit.leaderboard.fields import (
     Fields,
     as_count,
     as_flag,
@@ -15,9 +15,7 @@ from model.submit.fields import (
     first,
     read_fields,
 )
-
-RECORD_TRACK = "10min_16mb"
-NON_RECORD_TRACK = "non_record_16mb"
+from model.submit.tracks import NON_RECORD_TRACK, RECORD_TRACK
 
 # Each in order of preference.
 NAME_KEYS = ("name", "run_name", "submission_name", "title")

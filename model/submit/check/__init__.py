@@ -1,0 +1,1 @@
+"""Checking a submission folder. Nothing in it is imported or run."""

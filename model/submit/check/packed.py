@@ -1,0 +1,140 @@
+"""The rules for a folder that `pack` wrote: every figure must be in the logs, exactly."""
+
+import hashlib
+from contextlib import suppress
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from bese.errors import BeseError
+from model.config import MAX_BYTES, MAX_SECONDS
+from model.export.modelfile import MODEL_FORMAT
+from model.submit.check.findings import Finding, unchecked, verdict
+from model.submit.check.folder import Submission, overtime
+from model.submit.check.logs import TrainLog
+from model.submit.script import STAMP
+from model.submit.statistics import summarize
+from model.train.folder import logged_values, read_json_object
+
+
+def start_of(path: Path, size: int) -> bytes:
+    if not path.is_file():
+        return b""
+    with path.open("rb") as file:
+        return file.read(size)
+
+
+def differs(claim: Any, logged: float | None, tolerance: float) -> bool:
+    known = isinstance(claim, int | float) and logged is not None
+    return not (known and abs(claim - logged) <= tolerance)
+
+
+def read_claims(folder: Path) -> dict[str, Any]:
+    with suppress(BeseError, OSError):  # the rule on files reports it
+        return read_json_object(folder / "submission.json")
+    return {}
+
+
+def is_packed(folder: Path) -> bool:
+    """Any one sign is enough, so that removing another does not relax the check."""
+    return (
+        "bese_version" in read_claims(folder)
+        or STAMP.encode() in start_of(folder / "train_gpt.py", 1024)
+        or start_of(folder / "model.bin", 8) == MODEL_FORMAT.magic
+    )
+
+
+class PackedSubmission(Submission):
+    required = (*Submission.required, "model.bin")
+    byte_tolerance = 1e-6
+
+    def __init__(self, path: Path) -> None:
+        # Running the script in the folder leaves logs of its own, further down.
+        logs = [TrainLog.read(file) for file in sorted(path.glob("*.log")) if file.is_file()]
+        super().__init__(path, logs)
+        self.model, self.claims = path / "model.bin", read_claims(path)
+        self.has_model = self.model.is_file()
+        self.by_seed = {log.word("seed"): log for log in self.logs}
+        table = self.claims.get("seed_results")
+        rows = table.items() if isinstance(table, dict) else []
+        self.seed_claims = {seed: row if isinstance(row, dict) else {} for seed, row in rows}
+        self.model_log = self.by_seed.get(str(self.claims.get("model_seed")))
+
+    def missing_logs(self) -> list[str]:
+        missing = [seed for seed in self.seed_claims if seed not in self.by_seed]
+        return [f"the log of seed {seed} is missing" for seed in missing] or super().missing_logs()
+
+    def size(self) -> Finding:
+        code = sum(file.stat().st_size for file in self.path.glob("*.py"))
+        model = self.model.stat().st_size if self.model.is_file() else 0
+        faults = self.size_faults(code, model, self.entry.bytes_code or 0)
+        if self.model_log and code + model != self.model_log.bytes_total:
+            faults.append(f"{code + model:,} bytes on disk are not what is logged")
+        if code + model != self.claims.get("bytes_total"):
+            faults.append(f"{code + model:,} bytes on disk are not bytes_total")
+        return verdict(faults, f"{code + model:,} bytes on disk, as logged, of {MAX_BYTES:,}")
+
+    def checksums(self) -> Finding:
+        if not self.logs:
+            return unchecked("the logs carry no checksums")
+        faults = []
+        for path, key, logs in (
+            (self.script, "code_sha256", self.logs),
+            (self.model, "model_sha256", [self.model_log] if self.model_log else []),
+        ):
+            digest = hashlib.sha256(start_of(path, -1)).hexdigest()
+            if self.claims.get(key) != digest or any(log.word(key) != digest for log in logs):
+                faults.append(f"{path.name} does not have the logged checksum")
+        mixed = [log for log in self.logs if len(logged_values(log.text, "sources_sha256")) > 1]
+        faults += [f"{log.path.name} shows a run resumed with different code" for log in mixed]
+        return verdict(faults, "train_gpt.py and model.bin have the logged checksums")
+
+    def time(self) -> Finding:
+        faults = []
+        for log in self.logs:
+            own_cap = log.last(r"max_wallclock_seconds:#") or MAX_SECONDS
+            faults += overtime(log, min(own_cap, MAX_SECONDS))
+            for what, seconds in (("training", log.train_seconds), ("scoring", log.eval_seconds)):
+                faults += [f"{log.path.name} has no time for {what}"] * (seconds is None)
+        return self.times(faults)
+
+    def compare_claims(self, score: float) -> Finding:
+        return verdict(self.disagreements(), "every figure in submission.json is in the logs")
+
+    def disagreements(self) -> list[str]:
+        finals = {seed: log.scores[-1] for seed, log in self.by_seed.items() if log.scores}
+        seeds = self.claims.get("seeds")
+        listed = sorted(map(str, seeds)) if isinstance(seeds, list) else []
+        if not listed == sorted(self.seed_claims) == sorted(map(str, finals)) or not listed:
+            return ["the seeds in submission.json are not those of the finished logs"]
+        if len(self.logs) > len(listed) or self.model_log is None:
+            return ["the logs are not one for each seed"]
+        scores = summarize([bpb for _, bpb in finals.values()])
+        figures: list[tuple[str, Any, float | None, float]] = [
+            ("val_bpb", self.claims.get("val_bpb"), scores.mean, 1e-7),
+            ("val_loss", self.claims.get("val_loss"), fmean(x for x, _ in finals.values()), 1e-7),
+            ("val_bpb_std", self.claims.get("val_bpb_std") or 0, scores.std or 0, 1e-7),
+        ]
+        faults = []
+        for seed, row in self.seed_claims.items():
+            log = self.by_seed[seed]
+            for key, logged, tolerance in (
+                ("val_loss", finals[seed][0], 1e-7),
+                ("val_bpb", finals[seed][1], 1e-7),
+                ("bytes_total", log.bytes_total, 0),
+                ("steps", log.last(r"finished steps:#"), 0),
+                ("train_seconds", log.seconds("train_time"), 0.002),
+                ("eval_seconds", log.eval_seconds, 0.002),
+            ):
+                figures.append((f"{key} of seed {seed}", row.get(key), logged, tolerance))
+            for key in ("val_tokens", "val_bytes", "lossless", "official_validation"):
+                if log.word(key) != str(self.claims.get(key)):
+                    faults.append(f"{key} is not that of {log.path.name}")
+            kinds = str(self.claims.get("hardware")).split("; ")
+            if not set() < set(logged_values(log.text, "hardware")) <= set(kinds):
+                faults.append(f"hardware is not that of {log.path.name}")
+        return faults + [
+            f"{name} is {claim!r} in submission.json, and {logged} by the logs"
+            for name, claim, logged, tolerance in figures
+            if differs(claim, logged, tolerance)
+        ]

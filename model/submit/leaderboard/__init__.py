@@ -1,0 +1,1 @@
+"""Ranking runs and submissions, ours or anyone's."""
