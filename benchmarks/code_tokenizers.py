@@ -17,12 +17,12 @@ from statistics import median
 from typing import NamedTuple
 
 import bese
-from bese.comparison import measure
+from bese.compare.measuring import measure
+from bese.compare.peers import Peer, load_peer
 from bese.cute import Config, build
 from bese.cute.learning import learn
-from bese.cute.tokenizer import SPECIALS, CuteTokenizer
 from bese.data.documents import read_documents
-from bese.peers import Peer, load_peer
+from bese.tokenizers.cute import SPECIALS, CuteTokenizer
 
 LANGUAGES = ("python", "javascript", "typescript", "rust", "go")
 PEERS = {

@@ -27,7 +27,7 @@ import bese
 from bese.bpe.merging import ASCII_LIMIT, LONGEST_PASSES, OTHER_LIMIT, gate_limits
 from bese.bpe.words import WordEncoder
 from bese.data.documents import read_documents
-from bese.texts import batches
+from bese.tokenizers.texts import batches
 
 ROUNDS = 5
 

@@ -23,8 +23,8 @@ from huggingface_hub import hf_hub_download
 import bese
 from bese.alphabets.alphabet import Alphabet
 from bese.alphabets.bese import SIZE, lossy_alphabet
-from bese.bpe_tokenizer import BpeTokenizer
 from bese.data.documents import read_documents
+from bese.tokenizers.bpe import BpeTokenizer
 
 CONTESTANT = Path(__file__).with_name("tokenizers_contestant.py")
 SYMBOLS = [chr(ord("0") + symbol) for symbol in range(SIZE)]

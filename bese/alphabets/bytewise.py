@@ -24,3 +24,10 @@ def classic_alphabet() -> Alphabet:
 def _mark_words(document: bytes) -> bytes:
     words = document.decode(errors="surrogateescape").lower().split()
     return " ".join([*words, ""]).encode(errors="surrogateescape")
+
+
+def byte_characters() -> list[str]:
+    """The visible character that GPT-2-style files write for each byte."""
+    visible = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
+    stand_ins = iter(range(0x100, 0x200))
+    return [chr(byte if byte in visible else next(stand_ins)) for byte in range(256)]

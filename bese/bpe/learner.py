@@ -25,7 +25,7 @@ FIRST_TABLE_SIZE = 1 << 16
 SPARE_PLACES = 1 << 26  # in the pool; up to here it holds all the pairs that can ever be born
 
 
-class Corpus(NamedTuple):
+class SpeltWords(NamedTuple):
     symbols: np.ndarray  # uint16; learning overwrites it
     weights: np.ndarray  # int64, how often the word at each place occurs; 1 beyond this array's end
 
@@ -56,7 +56,7 @@ class Neighbours(NamedTuple):
 
 
 def learn_merges(
-    corpus: Corpus, base: int, vocab_size: int, limits: Limits | None = None
+    corpus: SpeltWords, base: int, vocab_size: int, limits: Limits | None = None
 ) -> Iterator[tuple[int, int, int]]:
     """(left, right, count) for ids from `base` on, until `vocab_size` or until no pair is left."""
     if len(corpus.symbols) > MOST_SYMBOLS:
@@ -88,7 +88,7 @@ class _Round(NamedTuple):
     crowded: bool
 
 
-def _count_pairs(corpus: Corpus, lengths: np.ndarray, size: int) -> Pairs:
+def _count_pairs(corpus: SpeltWords, lengths: np.ndarray, size: int) -> Pairs:
     while True:
         pairs = Pairs(
             *(np.zeros(size, kind) for kind in (np.uint32, np.int64, np.uint32, np.uint32))
@@ -99,7 +99,12 @@ def _count_pairs(corpus: Corpus, lengths: np.ndarray, size: int) -> Pairs:
 
 
 def _merge_round(
-    corpus: Corpus, lengths: np.ndarray, limits: Limits, pairs: Pairs, found: np.ndarray, token: int
+    corpus: SpeltWords,
+    lengths: np.ndarray,
+    limits: Limits,
+    pairs: Pairs,
+    found: np.ndarray,
+    token: int,
 ) -> _Round:
     places = int(pairs.sizes.sum(dtype=np.int64))
     spare = max(min(2 * places, SPARE_PLACES), places // 2, 2 * int(pairs.sizes.max()))
@@ -127,7 +132,7 @@ def _weight(weights: np.ndarray, place: int) -> int:
 
 
 @kernel
-def _count(corpus: Corpus, lengths: np.ndarray, pairs: Pairs) -> bool:
+def _count(corpus: SpeltWords, lengths: np.ndarray, pairs: Pairs) -> bool:
     """Fill in keys, counts and sizes. False if they take more than half of the table."""
     symbols, room, place = corpus.symbols, len(pairs.keys) // 2, 0
     while place < len(symbols) - 1:
@@ -212,7 +217,7 @@ def _fits(limits: Limits, left: int, right: int, token: int) -> bool:
 
 @kernel
 def _merge(
-    corpus: Corpus,
+    corpus: SpeltWords,
     lengths: np.ndarray,
     limits: Limits,
     pairs: Pairs,

@@ -19,7 +19,7 @@ LONGEST_WORD = (
 ) // 3  # symbols; the queue has up to three 32-bit entries for each
 
 
-class Workspace(NamedTuple):
+class Scratch(NamedTuple):
     """One thread's scratch arrays."""
 
     tokens: np.ndarray
@@ -32,8 +32,8 @@ class Workspace(NamedTuple):
     tails: np.ndarray  # the last entry of each list
 
 
-def build_workspace(longest_word: int) -> Workspace:
-    return Workspace(
+def build_scratch(longest_word: int) -> Scratch:
+    return Scratch(
         np.empty(longest_word + 8, np.uint16),
         np.empty((BLOCK, 3), np.uint64),
         np.empty(LONGEST_PASSES + 2, np.uint16),
@@ -64,7 +64,7 @@ def gate_limit(data: np.ndarray, start: int, end: int, limits: np.ndarray) -> in
 
 
 @step
-def merge_by_passes(table: MergeTable, space: Workspace, size: int) -> int:
+def merge_by_passes(table: MergeTable, space: Scratch, size: int) -> int:
     """Scan for the earliest merge, make it, and scan again. Quadratic, but with no upkeep.
 
     One bit for each place says whether a token starts there. A zero on each side of the word joins
@@ -114,7 +114,7 @@ def _least_of_eight(values: np.ndarray, first: int) -> int:
 
 
 @step
-def _enqueue(space: Workspace, entry: int, token: int, place: int) -> int:
+def _enqueue(space: Scratch, entry: int, token: int, place: int) -> int:
     """List `place` under the merge `token`. Return the bit of the `summary` integer it touched."""
     space.entries[at(entry), 0], space.entries[at(entry), 1] = place, 0
     space.entries[space.tails[at(token)], 1] = entry
@@ -125,7 +125,7 @@ def _enqueue(space: Workspace, entry: int, token: int, place: int) -> int:
 
 
 @step
-def merge_by_queue(table: MergeTable, space: Workspace, size: int) -> int:
+def merge_by_queue(table: MergeTable, space: Scratch, size: int) -> int:
     """A bit set of merges, and under each a list of places. Linear in the word's length.
 
     A pair arises only while the newer of its two tokens is being made, from left to right, so each

@@ -5,7 +5,7 @@ import numpy as np
 from bese.alphabets.alphabet import BOS, Alphabet
 from bese.bpe import cache, merging
 from bese.bpe.jit import at, kernel, step, wide
-from bese.bpe.merging import Workspace
+from bese.bpe.merging import Scratch
 from bese.bpe.packing import pack
 from bese.bpe.pairs import MergeTable, build_table
 from bese.bpe.splitting import find_cuts, split
@@ -31,7 +31,7 @@ class WordEncoder:
             np.r_[BOS, 1 : alphabet.size + len(merges)].astype(np.uint16) if ids is None else ids
         )
         self._widest = int(alphabet.widths.max())
-        self._idle: list[Workspace] = []
+        self._idle: list[Scratch] = []
         self.forget()
         if alphabet.split != "none":
             self._encode_words(*pack(_short_tokens(alphabet, merges)))
@@ -51,7 +51,7 @@ class WordEncoder:
         try:
             usual = self._idle.pop()
         except IndexError:
-            usual = merging.build_workspace(USUAL_WORD)
+            usual = merging.build_scratch(USUAL_WORD)
         spelling = self._alphabet.table, self._alphabet.widths
         tables = *spelling, self._table, self._limits, self._names, self._cache
         space, count = usual, 0
@@ -61,19 +61,19 @@ class WordEncoder:
             bounds = bounds[done:]
             if len(bounds) == 1:
                 break
-            space = self._workspace_for(int(np.diff(bounds).max()))
+            space = self._scratch_for(int(np.diff(bounds).max()))
         self._idle.append(usual)
         if self._stored > cache.ENTRIES * 3 // 4:
             self.forget()
         return ids[:count].copy()
 
-    def _workspace_for(self, word_bytes: int) -> Workspace:
+    def _scratch_for(self, word_bytes: int) -> Scratch:
         if word_bytes * self._widest > merging.LONGEST_WORD:
             raise BeseError(
                 f"a document has {word_bytes:,} bytes in a row with no place to cut. "
                 "Split it into several documents."
             )
-        return merging.build_workspace(word_bytes * self._widest)
+        return merging.build_scratch(word_bytes * self._widest)
 
 
 def _short_tokens(alphabet: Alphabet, merges: np.ndarray) -> list[bytes]:
@@ -117,7 +117,7 @@ def _encode(
     limits: np.ndarray,
     names: np.ndarray,
     known: np.ndarray,
-    space: Workspace,
+    space: Scratch,
     ids: np.ndarray,
     count: int,
 ) -> tuple[int, int, int]:

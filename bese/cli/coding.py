@@ -11,10 +11,10 @@ import bese
 from bese.cli import shared
 from bese.cli.shared import DEFAULT_TOKENIZER, Field, Inputs, Out, TokenizerName
 from bese.data.documents import read_documents
-from bese.data.inputs import as_text, display_name, expand_inputs, open_input
-from bese.data.json_text import InvalidJson, JsonValues
+from bese.data.reading.inputs import as_text, display_name, expand_inputs, open_input
+from bese.data.reading.json_text import InvalidJson, JsonValues
 from bese.errors import BeseError
-from bese.texts import batches
+from bese.tokenizers.texts import batches
 
 BATCH_SIZE = 1 << 22
 ID_FORM = (

@@ -128,7 +128,7 @@ def fineweb(
     overwrite: Overwrite = False,
 ) -> None:
     """Fetch the challenge's FineWeb, or any dataset, as training shards. Run it again to resume."""
-    from bese.data.fineweb import DEFAULT_TRAIN_TOKENS, prepare_dataset, prepare_fineweb
+    from bese.data.hub.fineweb import DEFAULT_TRAIN_TOKENS, prepare_dataset, prepare_fineweb
     from bese.data.settings import Learn, ShardSettings
 
     of_challenge = _given(source=source, repo=repo)

@@ -21,13 +21,13 @@ from bese.cli.shared import (
     printable,
 )
 from bese.columns import plain_table
-from bese.comparison import Measurement, measure
-from bese.cute.tokenizer import FIRST_CODE_POINT, CuteTokenizer
+from bese.compare.measuring import Measurement, measure
+from bese.compare.peers import PREFIXES, load_peer
 from bese.data.documents import read_documents
-from bese.data.inputs import display_name, expand_inputs
+from bese.data.reading.inputs import display_name, expand_inputs
 from bese.errors import BeseError
-from bese.peers import PREFIXES, load_peer
-from bese.spelling import spell_tokens
+from bese.tokenizers.cute import FIRST_CODE_POINT, CuteTokenizer
+from bese.tokenizers.token_names import spell_tokens
 
 SHOWN_FAILURES = 5
 EXCERPT = 24  # characters

@@ -11,9 +11,9 @@ from bese.cli import shared
 from bese.cli.shared import Field, Inputs, counted, printable
 from bese.data.documents import read_documents
 from bese.errors import BeseError
-from bese.learning import BASE_SIZES, OnMerge, learn_tokenizer
-from bese.spelling import TokenNames, spell_tokens
-from bese.tokenizer import MAX_VOCAB_SIZE
+from bese.tokenizers.contract import MAX_VOCAB_SIZE
+from bese.tokenizers.learning import BASE_SIZES, OnMerge, learn_tokenizer
+from bese.tokenizers.token_names import TokenNames, spell_tokens
 
 DEFAULT_SIZES = {"bese": 288, "bese-lossy": 288}
 OTHER_DEFAULT_SIZE = 1024

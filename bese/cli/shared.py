@@ -10,7 +10,7 @@ from typing import Annotated, BinaryIO
 
 from typer import Argument, Option
 
-from bese.data.inputs import STDIN, expand_inputs
+from bese.data.reading.inputs import STDIN, expand_inputs
 from bese.errors import BeseError
 from bese.files import atomic_output
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 
 from bese.cute.licences import KNOWN
-from bese.cute.tokenizer import LONGEST_TOKEN, SPECIALS, check_specials
-from bese.data.records import MAX_DOCUMENT_BYTES
+from bese.data.reading.records import MAX_DOCUMENT_BYTES
 from bese.errors import BeseError
-from bese.tokenizer import MAX_VOCAB_SIZE
+from bese.tokenizers.contract import MAX_VOCAB_SIZE
+from bese.tokenizers.cute import LONGEST_TOKEN, SPECIALS, check_specials
 
 BASELINES = ("cl100k", "none")
 TOKENS_PER_ANCHOR = 32

@@ -8,12 +8,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from bese.api import load
-from bese.cute.corpus import SHARDS
-from bese.cute.huggingface import tokenizer_config, tokenizer_json
-from bese.cute.tokenizer import CuteTokenizer
+from bese.cute.kept import SHARDS
 from bese.errors import BeseError
 from bese.files import cannot_write, draft_folder, write_atomic
 from bese.text_files import read_json_object
+from bese.tokenizers.cute import CuteTokenizer
+from bese.tokenizers.cute_export import tokenizer_config, tokenizer_json
 
 OURS, THEIRS, SETTINGS = "cute.json", "tokenizer.json", "tokenizer_config.json"
 MANIFEST, SHARD_FOLDER = "manifest.json", "shards"

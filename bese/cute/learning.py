@@ -6,10 +6,10 @@ from itertools import takewhile
 import numpy as np
 
 from bese.alphabets.alphabet import BOS
-from bese.bpe.learner import GAP, Corpus, Limits, learn_merges
+from bese.bpe.learner import GAP, Limits, SpeltWords, learn_merges
+from bese.bpe.substitution import build_substitution
 from bese.cute.config import Config
-from bese.cute.substitution import build_substitution
-from bese.cute.tokenizer import SPECIAL_OPENING
+from bese.tokenizers.cute import SPECIAL_OPENING
 
 
 def learn(texts: list[bytes], anchors: Sequence[str], config: Config) -> Iterator[tuple[int, int]]:
@@ -26,6 +26,6 @@ def learn(texts: list[bytes], anchors: Sequence[str], config: Config) -> Iterato
     most = config.longest_token, config.longest_token if config.join_anchors else 1
     limits = Limits(np.array(loads, np.int64), np.array(most, np.int64))
     found = learn_merges(
-        Corpus(symbols, np.empty(0, np.int64)), len(loads), config.vocab_size, limits
+        SpeltWords(symbols, np.empty(0, np.int64)), len(loads), config.vocab_size, limits
     )
     return ((left, right) for left, right, _ in takewhile(lambda merge: merge[2] > 1, found))

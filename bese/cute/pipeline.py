@@ -16,17 +16,17 @@ from typing import Any, cast
 from bese.api import load
 from bese.cute import folder
 from bese.cute.config import Config
-from bese.cute.corpus import Sample, write_shards
+from bese.cute.kept import Sample, write_shards
 from bese.cute.sources import Source, Sources
-from bese.cute.tokenizer import CuteTokenizer
-from bese.data.parallel import worker_count
-from bese.data.progress import ShowProgress, progress_bar
-from bese.data.records import note
+from bese.data.reading.records import note
 from bese.data.shards import file_sha256
 from bese.errors import BeseError
 from bese.files import write_atomic
-from bese.texts import batches
-from bese.tokenizer import Tokenizer
+from bese.parallel import worker_count
+from bese.progress import ShowProgress, progress_bar
+from bese.tokenizers.contract import Tokenizer
+from bese.tokenizers.cute import CuteTokenizer
+from bese.tokenizers.texts import batches
 
 Name = str | os.PathLike[str]
 COUNTING_BYTES = 1 << 23  # in a batch

@@ -3,13 +3,13 @@
 from collections import Counter
 from collections.abc import Callable, Iterable
 
+from bese.alphabets.code_words import ANCHOR, looks_random, parts, word_cuts
 from bese.bpe.counting import count_between_cuts
-from bese.cute.tokenizer import SPECIAL_OPENING
-from bese.cute.words import ANCHOR, looks_random, parts, word_cuts
-from bese.data.parallel import map_in_order
-from bese.data.records import note
+from bese.compare.peers import load_encoding
+from bese.data.reading.records import note
 from bese.errors import BeseError
-from bese.peers import load_encoding
+from bese.parallel import map_in_order
+from bese.tokenizers.cute import SPECIAL_OPENING
 
 Cost = Callable[[str], int]
 

@@ -14,8 +14,8 @@ from bese.cute.config import Config
 from bese.cute.credentials import find_secret
 from bese.cute.licences import LicenceFilter
 from bese.data.documents import format_by_name, read_files
-from bese.data.inputs import STDIN, detect_encoding, match_input, open_input
-from bese.data.records import note
+from bese.data.reading.inputs import STDIN, detect_encoding, match_input, open_input
+from bese.data.reading.records import note
 from bese.errors import BeseError
 
 DATA_SETS = ("jsonl", "parquet")

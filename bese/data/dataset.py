@@ -13,13 +13,9 @@ from typing import Any
 import numpy as np
 
 from bese.data.manifest import UNFINISHED_NAME, json_sha256, read_manifest
-from bese.data.official import (
-    OFFICIAL_VAL_BYTES,
-    OFFICIAL_VAL_DOCUMENTS,
-    find_official_model,
-    survey_official,
-)
+from bese.data.official import OFFICIAL_VAL_BYTES, OFFICIAL_VAL_DOCUMENTS
 from bese.data.shards import SHARD_REMEDY, Shard, file_sha256, find_shards, shard_count
+from bese.data.survey import find_official_model, survey_official
 from bese.errors import BeseError
 
 

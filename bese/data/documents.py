@@ -9,8 +9,8 @@ from io import BufferedReader
 from pathlib import Path
 from typing import TextIO
 
-from bese.data import records
-from bese.data.inputs import (
+from bese.data.reading import records
+from bese.data.reading.inputs import (
     COMPRESSED_SUFFIXES,
     HEAD_BYTES,
     as_text,
@@ -19,9 +19,9 @@ from bese.data.inputs import (
     expand_inputs,
     open_input,
 )
-from bese.data.json_text import read_json, read_json_lines
-from bese.data.records import DEFAULT_FIELD, RecordError, check_document
-from bese.data.tables import read_delimited, read_parquet
+from bese.data.reading.json_text import read_json, read_json_lines
+from bese.data.reading.records import DEFAULT_FIELD, RecordError, check_document
+from bese.data.reading.tables import read_delimited, read_parquet
 from bese.errors import BeseError
 
 # Source files are taken byte for byte, so that a score on code counts the files' sizes.

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from bese.data.normalize import normalizer
-from bese.data.official import PieceDecoder, split_documents
 from bese.errors import BeseError
-from bese.tokenizer import Tokenizer
+from bese.tokenizers.contract import Tokenizer
+from bese.tokenizers.pieces import PieceDecoder, split_documents
 
 BATCH_CHARACTERS = 2_000_000
 BATCH_DOCUMENTS = 16_384

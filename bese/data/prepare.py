@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from bese.data.corpus import FileCorpus
-from bese.data.inputs import expand_inputs
+from bese.data.building.builder import build_shards
+from bese.data.building.corpus import FileCorpus
+from bese.data.building.workspace import REQUEST_NAME, output_files
 from bese.data.official import OFFICIAL_SHARD_TOKENS
-from bese.data.pipeline import build_shards
+from bese.data.reading.inputs import expand_inputs
 from bese.data.settings import Report, ShardSettings
-from bese.data.workspace import REQUEST_NAME, output_files
-from bese.tokenizer import Tokenizer
+from bese.tokenizers.contract import Tokenizer
 
 
 def prepare(

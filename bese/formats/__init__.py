@@ -4,15 +4,15 @@ import json
 from typing import Any
 
 from bese.errors import BeseError
-from bese.tokenizer import Tokenizer
+from bese.formats.native import read_native, read_published
+from bese.tokenizers.contract import Tokenizer
+from bese.tokenizers.envelope import FORMAT, Unsupported
 
 KNOWN = "ours, the published BESE JSON, a SentencePiece .model or a GPT-2-style tokenizer.json"
 
 
 def parse_tokenizer(blob: bytes, source: str) -> Tokenizer:
     """The tokenizer in `blob`. Errors speak of it as `source`."""
-    from bese.formats.envelope import Unsupported
-
     try:
         tokenizer = _parse(blob)
     except Unsupported as error:
@@ -45,7 +45,7 @@ def _parse(blob: bytes) -> Tokenizer | None:
     else:
         return _parse_json(content) if isinstance(content, dict) else None
     if _opens_like_sentencepiece(blob):
-        from bese.sentencepiece_tokenizer import SentencePieceTokenizer
+        from bese.tokenizers.sentencepiece import SentencePieceTokenizer
 
         return SentencePieceTokenizer(blob)
     return None
@@ -57,15 +57,12 @@ def _opens_like_sentencepiece(blob: bytes) -> bool:
 
 
 def _parse_json(content: dict[str, Any]) -> Tokenizer | None:
-    from bese.formats import envelope, native
-
-    if content.get("format") == envelope.FORMAT:
-        return native.read_native(content)
+    if content.get("format") == FORMAT:
+        return read_native(content)
     if content.get("tokenizer_type") == "bese_bpe":
-        return native.read_published(content)
+        return read_published(content)
     if isinstance(content.get("model"), dict):
-        from bese.cute.huggingface import read_export
-        from bese.formats.gpt2 import read_tokenizer_json
+        from bese.formats.huggingface import read_cute_export, read_tokenizer_json
 
-        return read_export(content) or read_tokenizer_json(content)
+        return read_cute_export(content) or read_tokenizer_json(content)
     return None

@@ -3,11 +3,12 @@
 from typing import Any
 
 from bese.alphabets import bese, bytewise
-from bese.bpe_tokenizer import BpeTokenizer
 from bese.errors import BeseError
-from bese.formats.envelope import Unsupported, check_seal
-from bese.renumbered_tokenizer import RenumberedTokenizer
-from bese.tokenizer import MAX_VOCAB_SIZE, Tokenizer
+from bese.tokenizers.bpe import BpeTokenizer
+from bese.tokenizers.contract import MAX_VOCAB_SIZE, Tokenizer
+from bese.tokenizers.cute import FIRST_CODE_POINT, CuteTokenizer
+from bese.tokenizers.envelope import Unsupported, check_seal
+from bese.tokenizers.renumbered import RenumberedTokenizer
 
 
 def read_native(content: dict[str, Any]) -> Tokenizer:
@@ -24,12 +25,18 @@ def read_native(content: dict[str, Any]) -> Tokenizer:
         case "gpt2":
             return _read_renumbered(content)
         case "cute":
-            from bese.cute.tokenizer import CuteTokenizer
-
-            return CuteTokenizer.from_fields(content)
+            return _read_cute(content)
         case kind:
             raise Unsupported(f"this release does not know the kind {kind!r:.40}. Upgrade bese.")
     return BpeTokenizer(alphabet, content["merges"])
+
+
+def _read_cute(content: dict[str, Any]) -> Tokenizer:
+    for expected, (point, word) in enumerate(content["anchors"], FIRST_CODE_POINT):
+        if point != expected:
+            raise BeseError(f"the anchor {word!r:.60} does not have U+{expected:X}")
+    anchors = [word for _, word in content["anchors"]]
+    return CuteTokenizer(content["specials"], anchors, content["merges"], content["join_anchors"])
 
 
 def _read_renumbered(content: dict[str, Any]) -> Tokenizer:

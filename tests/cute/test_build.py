@@ -12,7 +12,7 @@ import pytest
 
 import bese
 from bese import cute
-from bese.cute import corpus, folder, pipeline
+from bese.cute import folder, kept, pipeline
 from bese.data.documents import read_documents
 from tests.cute.samples import code, code_folder, write_files
 from tests.cute.test_screening import KEYS, NOISE
@@ -32,7 +32,7 @@ def manifest_of(path):
 
 def test_any_number_of_workers_gives_the_same_files(tmp_path, monkeypatch):
     monkeypatch.setattr(pipeline, "COUNTING_BYTES", 2000)
-    monkeypatch.setattr(corpus, "MEMBER_BYTES", 1000)
+    monkeypatch.setattr(kept, "MEMBER_BYTES", 1000)
     source, made = code_folder(tmp_path / "code", 60), []
     for workers in 1, 4:
         cute.build(source, tmp_path / str(workers), replace(SMALL, workers=workers))

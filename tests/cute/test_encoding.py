@@ -8,11 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import bese
+from bese.bpe.substitution import build_substitution
 from bese.cute import Config
 from bese.cute.learning import learn
-from bese.cute.substitution import build_substitution
-from bese.cute.tokenizer import SPECIALS, CuteTokenizer
-from bese.formats.envelope import seal
+from bese.tokenizers.cute import SPECIALS, CuteTokenizer
+from bese.tokenizers.envelope import seal
 from tests.cute import samples
 from tests.tokenizers import naive
 

@@ -10,9 +10,9 @@ from transformers import AutoTokenizer
 
 import bese
 from bese import cute
-from bese.cute.huggingface import tokenizer_json
 from bese.cute.learning import learn
-from bese.cute.tokenizer import SPECIALS, CuteTokenizer
+from bese.tokenizers.cute import SPECIALS, CuteTokenizer
+from bese.tokenizers.cute_export import tokenizer_json
 from tests.cute import samples
 
 

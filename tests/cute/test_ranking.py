@@ -6,8 +6,8 @@ from collections import Counter
 
 import pytest
 
+from bese.alphabets.code_words import looks_random, parts
 from bese.cute.ranking import count_words, load_baseline, rank_words
-from bese.cute.words import looks_random, parts
 
 
 def test_identifiers_and_operators_are_counted_whole():

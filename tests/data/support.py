@@ -7,8 +7,8 @@ import random
 import numpy as np
 import sentencepiece
 
-from bese.data.official import split_documents
 from bese.data.shards import find_shards, shard_header
+from bese.tokenizers.pieces import split_documents
 
 SYLLABLES = ["ta", "re", "mo", "lin", "ka", "su", "ber", "no", "vi", "the", "on", "ch", "é", "Q"]
 

@@ -10,7 +10,7 @@ from bese.data.documents import read_documents
 from bese.data.encode import encode_documents
 from bese.data.normalize import normalizer
 from bese.data.prepare import prepare
-from bese.spelling import spell_tokens
+from bese.tokenizers.token_names import spell_tokens
 from tests.data.support import jsonl, prose, sentencepiece_model, write, write_shard
 
 MODELS = {

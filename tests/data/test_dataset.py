@@ -12,7 +12,7 @@ import pytest
 
 import bese
 from bese import BeseError
-from bese.data import official
+from bese.data import survey
 from bese.data.dataset import open_dataset
 from bese.data.prepare import prepare
 from tests.data.support import prose, sentencepiece_model, tokens_of, write, write_shard
@@ -208,7 +208,7 @@ def test_a_shortened_official_validation_set_is_refused(
         "MODEL_DIGEST": hashlib.sha256(pieces.to_bytes()).hexdigest(),
         "OPENING_DIGEST": hashlib.sha256(prose(1, seed=2)[0].encode()).hexdigest(),
     }.items():
-        monkeypatch.setattr(official, f"OFFICIAL_{name}", value)
+        monkeypatch.setattr(survey, f"OFFICIAL_{name}", value)
     open_dataset(bare)
     rewrite(bare / VAL, lambda tokens: tokens[:-cut])
     with pytest.raises(BeseError, match=f"{VAL} was shortened.*only part"):
@@ -219,7 +219,7 @@ def test_part_of_the_real_validation_set_is_refused_beside_full_shards(shared, t
     shutil.copy(shared / "challenge" / VAL, tmp_path)
     train = write_shard(tmp_path / TRAIN, tokens_of(tmp_path, "val"))
     model = shared / "challenge/fineweb_1024_bpe.model"
-    assert hashlib.sha256(model.read_bytes()).hexdigest().startswith(official.OFFICIAL_MODEL_DIGEST)
+    assert hashlib.sha256(model.read_bytes()).hexdigest().startswith(survey.OFFICIAL_MODEL_DIGEST)
     sample = open_dataset(tmp_path, model)
     assert not sample.official and "only 200 of 50,000 validation documents" in sample.source
     with pytest.raises(BeseError, match="another tokenizer"):
@@ -237,4 +237,4 @@ def test_opening_a_prepared_folder_needs_only_numpy(prepared):
         "print(*sys.modules)"
     )
     loaded = subprocess.check_output([sys.executable, "-c", script, prepared], text=True).split()
-    assert not {"sentencepiece", "numba", "rich", "typer", "bese.tokenizer"} & set(loaded)
+    assert not {"sentencepiece", "numba", "rich", "typer", "bese.tokenizers.contract"} & set(loaded)

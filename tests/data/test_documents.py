@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 from bese import BeseError
 from bese.data.documents import read_documents
-from bese.data.records import MAX_DOCUMENT_BYTES
+from bese.data.reading.records import MAX_DOCUMENT_BYTES
 from tests.data.support import jsonl, prose, write
 
 TEXTS = ["One, two; three", 'She said "é日🙂"\nand\tleft.', "", " 007 ", "line\u2028break\x85"]
@@ -212,7 +212,7 @@ def test_the_line_is_right_far_into_a_file(read):
 @pytest.mark.parametrize("suffix", [".txt", ".jsonl", ".csv", ".parquet"])
 def test_the_limit_on_a_document_counts_bytes(read, monkeypatch, suffix):
     assert MAX_DOCUMENT_BYTES >= 100 * 2**20
-    monkeypatch.setattr("bese.data.records.MAX_DOCUMENT_BYTES", 200_000)
+    monkeypatch.setattr("bese.data.reading.records.MAX_DOCUMENT_BYTES", 200_000)
     save = {
         ".txt": str,
         ".jsonl": lambda text: jsonl([text]),
@@ -258,7 +258,7 @@ def test_standard_input(monkeypatch, content, field, expected):
 @settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\0\r")), min_size=1))
 def test_any_text_survives_each_format(read, monkeypatch, texts):
-    monkeypatch.setattr("bese.data.json_text._CHUNK", 3)
+    monkeypatch.setattr("bese.data.reading.json_text._CHUNK", 3)
     assert read("a.jsonl", jsonl(texts)) == read("a.json", jsonl(texts)) == texts
     assert read("a.json", json.dumps([{"n": -1.5e9, "text": t} for t in texts])) == texts
     assert read("a.csv", table(texts, ";")) == texts

@@ -15,9 +15,9 @@ from huggingface_hub import HfFileSystem
 
 import bese
 from bese import BeseError
-from bese.data import challenge
 from bese.data.dataset import open_dataset
-from bese.data.fineweb import CHALLENGE_REPOSITORY, prepare_dataset, prepare_fineweb
+from bese.data.hub import challenge
+from bese.data.hub.fineweb import CHALLENGE_REPOSITORY, prepare_dataset, prepare_fineweb
 from bese.data.prepare import prepare
 from bese.data.settings import Learn, ShardSettings
 from bese.data.shards import shard_name
@@ -221,7 +221,7 @@ def test_a_run_that_stops_does_not_wait_for_a_download_that_is_rate_limited(
             raise KeyboardInterrupt
 
     monkeypatch.setattr("time.sleep", sleep)
-    monkeypatch.setattr("bese.data.mirror.progress_bar", lambda wanted: nullcontext(interrupt))
+    monkeypatch.setattr("bese.data.hub.mirror.progress_bar", lambda wanted: nullcontext(interrupt))
     repo.limit_once("GET .*train_000001")
     with pytest.raises(KeyboardInterrupt):
         prepare_fineweb(None, tmp_path / "out", source="shards", repo=repo.repo, workers=1)

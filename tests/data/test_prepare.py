@@ -17,10 +17,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bese import BeseError
+from bese.data.building.screen import LeakIndex, Wording
+from bese.data.building.workspace import Workspace
 from bese.data.dataset import open_dataset
 from bese.data.prepare import prepare
-from bese.data.screen import LeakIndex, Wording
-from bese.data.workspace import Workspace
 from tests.data.support import contents, jsonl, prose, texts_of, tokens_of, write
 
 TRAIN, VAL = prose(120, seed=1), prose(10, seed=2)
@@ -70,7 +70,8 @@ def test_workers_and_batches_change_nothing(tok, corpus, tmp_path, monkeypatch, 
 
 KILLED_RUN = """
 import os, sys, bese
-from bese.data import encode, prepare, workspace
+from bese.data import encode, prepare
+from bese.data.building import workspace
 encode.BATCH_CHARACTERS = 3000
 save = workspace.Workspace.save
 workspace.Workspace.save = lambda self, state: (

@@ -74,7 +74,7 @@ def test_any_byte_counts_give_a_prefix_code_of_one_byte_a_word(counts):
 
 @every
 def test_batch_stream_and_single_calls_agree(tokenizer, monkeypatch):
-    monkeypatch.setattr(bese.tokenizer, "BATCH_SIZE", 1000)
+    monkeypatch.setattr(bese.tokenizers.contract, "BATCH_SIZE", 1000)
     documents = [*prose(30, seed=4), *HARD_CASES, ""]
     singles = [tokenizer.encode(document).tolist() for document in documents]
     for threads in 1, 3:

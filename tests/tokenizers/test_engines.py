@@ -21,7 +21,7 @@ from bese.bpe.packing import pack
 from bese.bpe.splitting import find_cuts, split
 from bese.bpe.states import followers
 from bese.bpe.words import WordEncoder
-from bese.bpe_tokenizer import BpeTokenizer
+from bese.tokenizers.bpe import BpeTokenizer
 from tests.tokenizers import naive
 from tests.tokenizers.samples import any_bytes, mixed_bytes, prose
 
@@ -131,7 +131,7 @@ def test_a_full_cache_is_replaced_while_threads_use_it(learned, monkeypatch):
     new_cache = cache.new_cache
     monkeypatch.setattr(cache, "ENTRIES", 64)
     monkeypatch.setattr(cache, "new_cache", lambda: new_cache(64))
-    monkeypatch.setattr(bese.tokenizer, "BATCH_SIZE", 2000)
+    monkeypatch.setattr(bese.tokenizers.contract, "BATCH_SIZE", 2000)
     crowded = bese.loads(learned("bytes").to_bytes())
     assert np.array_equal(crowded.encode_stream(documents, threads=4), ids)
 

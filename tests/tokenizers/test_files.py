@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import bese
-from bese.formats.envelope import seal
+from bese.tokenizers.envelope import seal
 
 VERSION_1 = Path(__file__).with_name("version1")
 TEXT = "The lowest Widget's price: 3 €\n"

@@ -10,10 +10,10 @@ import tokenizers
 from hypothesis import given
 
 import bese
+from bese.alphabets.bytewise import byte_characters
 from bese.bpe.packing import pack
 from bese.bpe.splitting import split
 from bese.data.documents import read_documents
-from bese.formats.gpt2 import byte_characters
 from tests.tokenizers.samples import HARD_CASES, any_bytes
 
 BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}

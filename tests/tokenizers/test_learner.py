@@ -4,10 +4,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import bese
-from bese import learning
 from bese.alphabets.bytewise import byte_alphabet
 from bese.bpe import counting, learner
-from bese.bpe.corpus import spell_corpus
+from bese.bpe.spelling import spell_words
+from bese.tokenizers import learning
 from tests.tokenizers import naive
 from tests.tokenizers.samples import mixed_bytes, prose
 
@@ -16,7 +16,7 @@ A, B = 4 + ord("a"), 4 + ord("b")
 
 
 def merges_of(counts, size):
-    return list(learner.learn_merges(spell_corpus(counts, BYTES), BYTES.size, size))
+    return list(learner.learn_merges(spell_words(counts, BYTES), BYTES.size, size))
 
 
 @settings(max_examples=300)
@@ -31,7 +31,7 @@ def test_merges_and_counts_equal_a_naive_learner(counts):
 @given(st.text("aab", max_size=80).map(str.encode), st.integers(1, 7))
 def test_a_limit_bars_merges_as_in_the_naive_learner(text, longest):
     limits = learner.Limits(np.ones((260, 1), np.int64), np.array([longest]))
-    found = learner.learn_merges(spell_corpus([(text, 1)], BYTES), 260, 290, limits)
+    found = learner.learn_merges(spell_words([(text, 1)], BYTES), 260, 290, limits)
     assert list(found) == naive.learn([[4 + byte for byte in text]], 260, 290, longest)
 
 

@@ -2,9 +2,9 @@
 
 from bese.alphabets import bese
 from bese.alphabets.bytewise import SPECIALS
-from bese.bpe_tokenizer import BpeTokenizer
-from bese.data.official import PieceDecoder
-from bese.tokenizer import Tokenizer
+from bese.tokenizers.bpe import BpeTokenizer
+from bese.tokenizers.contract import Tokenizer
+from bese.tokenizers.pieces import PieceDecoder
 
 END_OF_WORD = "</w>"
 

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from pathlib import Path
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 import numpy as np
 
 from bese.errors import BeseError
 from bese.files import write_atomic
-from bese.texts import Text, batches, to_utf8
+from bese.tokenizers.texts import Text, batches, to_utf8
 
 Ids = Sequence[int] | np.ndarray
 Result = TypeVar("Result")
@@ -30,6 +30,8 @@ class Tokenizer(ABC):
         bos_id: the id that opens a document. No text yields it.
         token_bytes: for each id, how many bytes of text it stands for. Read-only.
     """
+
+    unpickle: ClassVar[Callable[[bytes], "Tokenizer"]]  # set by bese.api, which knows every kind
 
     def __init__(self, kind: str, lossless: bool, bos_id: int, token_bytes: Ids) -> None:
         self.kind = kind
@@ -83,9 +85,7 @@ class Tokenizer(ABC):
         return [ids[start + 1 : end] for start, end in pairwise(edges)]
 
     def __reduce__(self) -> tuple[Callable[[bytes], "Tokenizer"], tuple[bytes]]:
-        from bese.api import loads
-
-        return loads, (self.to_bytes(),)
+        return Tokenizer.unpickle, (self.to_bytes(),)
 
     def __repr__(self) -> str:
         return f"<bese.Tokenizer {self.kind}, {self.vocab_size} tokens>"

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from bese.peers import Peer
-from bese.texts import to_utf8
-from bese.tokenizer import Tokenizer
+from bese.compare.peers import Peer
+from bese.tokenizers.contract import Tokenizer
+from bese.tokenizers.texts import to_utf8
 
 
 @dataclass(frozen=True)

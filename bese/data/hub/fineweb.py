@@ -5,16 +5,16 @@ from pathlib import Path
 from typing import Any
 
 import bese
-from bese.data.challenge import DecodedShards, RawDocuments, check_validation
-from bese.data.hub_dataset import HubDataset
-from bese.data.mirror import mirror_shards
+from bese.data.building.builder import build_shards
+from bese.data.hub.challenge import DecodedShards, RawDocuments, check_validation
+from bese.data.hub.mirror import mirror_shards
+from bese.data.hub.remote import Repository
+from bese.data.hub.streamed import HubDataset
 from bese.data.official import OFFICIAL_SHARD_TOKENS, OFFICIAL_VAL_DOCUMENTS
-from bese.data.parallel import worker_count
-from bese.data.pipeline import build_shards
-from bese.data.remote import Repository
 from bese.data.settings import Learn, Report, ShardSettings
 from bese.errors import BeseError
-from bese.tokenizer import Tokenizer
+from bese.parallel import worker_count
+from bese.tokenizers.contract import Tokenizer
 
 CHALLENGE_REPOSITORY = "willdepueoai/parameter-golf"
 DEFAULT_TRAIN_TOKENS = 80 * OFFICIAL_SHARD_TOKENS

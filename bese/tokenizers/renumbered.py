@@ -7,10 +7,10 @@ import numpy as np
 
 from bese.alphabets.bytewise import byte_alphabet
 from bese.bpe.encoder import Encoder
-from bese.bpe_tokenizer import Merges, count_token_bytes
 from bese.errors import BeseError
-from bese.formats.envelope import seal
-from bese.tokenizer import MAX_VOCAB_SIZE, Tokenizer
+from bese.tokenizers.bpe import Merges, count_token_bytes
+from bese.tokenizers.contract import MAX_VOCAB_SIZE, Tokenizer
+from bese.tokenizers.envelope import seal
 
 FIRST_BYTE = 1  # the engine keeps 0 for itself
 MOST_TEXT = 1 << 28  # bytes in all tokens together

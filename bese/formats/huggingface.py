@@ -1,12 +1,15 @@
-"""GPT-2-style tokenizer.json files: byte-level BPE, and nothing that would change its ids."""
+"""tokenizer.json files: CUTE's export, or byte-level BPE with nothing that would change its ids."""
 
 from collections.abc import Iterator
 from typing import Any
 
+from bese.alphabets.bytewise import byte_characters
 from bese.errors import BeseError
-from bese.formats.envelope import Unsupported
-from bese.renumbered_tokenizer import FIRST_BYTE, RenumberedTokenizer
-from bese.tokenizer import MAX_VOCAB_SIZE
+from bese.tokenizers.contract import MAX_VOCAB_SIZE
+from bese.tokenizers.cute import SPECIALS, CuteTokenizer
+from bese.tokenizers.cute_export import CLOSE, tokenizer_json
+from bese.tokenizers.envelope import Unsupported
+from bese.tokenizers.renumbered import FIRST_BYTE, RenumberedTokenizer
 
 FIX = "Use a plain byte-level BPE file, such as GPT-2's, or learn one with `bese learn`."
 END_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
@@ -15,11 +18,27 @@ PARTS = {"added_tokens", "decoder", "model", "post_processor", "pre_tokenizer", 
 MODEL_PARTS = {"type", "vocab", "merges", "unk_token", "fuse_unk", "byte_fallback"}
 
 
-def byte_characters() -> list[str]:
-    """The visible character that the format writes for each byte."""
-    visible = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
-    stand_ins = iter(range(0x100, 0x200))
-    return [chr(byte if byte in visible else next(stand_ins)) for byte in range(256)]
+def read_cute_export(content: dict[str, Any]) -> CuteTokenizer | None:
+    """The tokenizer that `content` was exported from. None if it encodes in any other way."""
+    vocab, specials = content["model"].get("vocab"), content.get("added_tokens") or []
+    if not isinstance(vocab, dict) or [vocab.get(name) for name in SPECIALS] != [0, 1, 2]:
+        return None
+    merges = content["model"]["merges"]
+    first_anchor = len(specials) + 256
+    joining = [index for index, (_, right) in enumerate(merges) if right == CLOSE]
+    anchors = [merges[index][0][1:] for index in joining]
+    pairs = [(vocab[left], vocab[right]) for left, right in merges[max(joining, default=-1) + 1 :]]
+    if vocab.get(byte_characters()[-1]) != first_anchor - 1:
+        return None
+    joined = any((left + right).count(CLOSE) > 1 for left, right in merges)
+    tokenizer = CuteTokenizer([token["content"] for token in specials], anchors, pairs, joined)
+    ours = tokenizer_json(tokenizer)
+    # When transformers saves it again, it adds settings that are off, an empty template, and the
+    # padding and truncation of its last call.
+    model = {key: value for key, value in content["model"].items() if value or key == "merges"}
+    parts = "normalizer", "pre_tokenizer"
+    same = model == ours["model"] and all(content.get(part) == ours[part] for part in parts)
+    return tokenizer if same and _adds_no_tokens(content.get("post_processor")) else None
 
 
 def read_tokenizer_json(content: dict[str, Any]) -> RenumberedTokenizer:
@@ -94,13 +113,13 @@ def _foreign_features(content: dict[str, Any]) -> Iterator[str]:
         yield "the pre_tokenizer setting 'add_prefix_space'"
     for part in "post_processor", "decoder":
         value = content.get(part)
-        if not adds_no_tokens(value):
+        if not _adds_no_tokens(value):
             yield _named(part, value)
     if plain := [token for token in content.get("added_tokens") or [] if not token["special"]]:
         yield f"added_tokens that are not special ({plain[0]['content']!r:.40})"
 
 
-def adds_no_tokens(processor: dict[str, Any] | None) -> bool:
+def _adds_no_tokens(processor: dict[str, Any] | None) -> bool:
     if not processor or processor["type"] == "ByteLevel":
         return True
     template = processor["type"] == "TemplateProcessing"

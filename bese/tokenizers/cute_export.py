@@ -11,9 +11,9 @@ import re
 from itertools import groupby
 from typing import Any
 
-from bese.cute.tokenizer import SPECIALS, CuteTokenizer
-from bese.cute.words import JOINED, LOWER, UPPER
-from bese.formats.gpt2 import adds_no_tokens, byte_characters
+from bese.alphabets.bytewise import byte_characters
+from bese.alphabets.code_words import JOINED, LOWER, UPPER
+from bese.tokenizers.cute import SPECIALS, CuteTokenizer
 
 OPEN, CLOSE = "⟦", "⟧"
 _BYTE_LEVEL = {"add_prefix_space": False, "trim_offsets": False, "use_regex": False}
@@ -68,29 +68,6 @@ def tokenizer_config(tokenizer: CuteTokenizer) -> dict[str, Any]:
         "clean_up_tokenization_spaces": False,
         "model_input_names": ["input_ids", "attention_mask"],
     }
-
-
-def read_export(content: dict[str, Any]) -> CuteTokenizer | None:
-    """The tokenizer that `content` was exported from. None if it encodes in any other way."""
-    vocab, specials = content["model"].get("vocab"), content.get("added_tokens") or []
-    if not isinstance(vocab, dict) or [vocab.get(name) for name in SPECIALS] != [0, 1, 2]:
-        return None
-    merges = content["model"]["merges"]
-    first_anchor = len(specials) + 256
-    joining = [index for index, (_, right) in enumerate(merges) if right == CLOSE]
-    anchors = [merges[index][0][1:] for index in joining]
-    pairs = [(vocab[left], vocab[right]) for left, right in merges[max(joining, default=-1) + 1 :]]
-    if vocab.get(byte_characters()[-1]) != first_anchor - 1:
-        return None
-    joined = any((left + right).count(CLOSE) > 1 for left, right in merges)
-    tokenizer = CuteTokenizer([token["content"] for token in specials], anchors, pairs, joined)
-    ours = tokenizer_json(tokenizer)
-    # When transformers saves it again, it adds settings that are off, an empty template, and the
-    # padding and truncation of its last call.
-    model = {key: value for key, value in content["model"].items() if value or key == "merges"}
-    parts = "normalizer", "pre_tokenizer"
-    same = model == ours["model"] and all(content.get(part) == ours[part] for part in parts)
-    return tokenizer if same and adds_no_tokens(content.get("post_processor")) else None
 
 
 def _replace(pattern: str, content: str) -> dict[str, Any]:

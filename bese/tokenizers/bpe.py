@@ -7,9 +7,9 @@ import numpy as np
 from bese.alphabets.alphabet import BOS, Alphabet
 from bese.bpe.encoder import Encoder
 from bese.errors import BeseError
-from bese.formats.envelope import seal
-from bese.texts import LONGEST_DOCUMENT
-from bese.tokenizer import MAX_VOCAB_SIZE, Tokenizer
+from bese.tokenizers.contract import MAX_VOCAB_SIZE, Tokenizer
+from bese.tokenizers.envelope import seal
+from bese.tokenizers.texts import LONGEST_DOCUMENT
 
 Merges = Sequence[Sequence[int]]
 

@@ -8,9 +8,9 @@ from itertools import chain
 
 import orjson
 
-from bese.data import records
-from bese.data.inputs import ChunkReader, as_text
-from bese.data.records import RecordError, find_field, record_text
+from bese.data.reading import records
+from bese.data.reading.inputs import ChunkReader, as_text
+from bese.data.reading.records import RecordError, find_field, record_text
 from bese.errors import BeseError
 
 _CHUNK = 1 << 16

@@ -3,16 +3,15 @@
 import re
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
 from bese.alphabets.alphabet import BOS
-from bese.bpe_tokenizer import Merges, count_token_bytes
-from bese.cute.words import ANCHOR
+from bese.alphabets.code_words import ANCHOR
 from bese.errors import BeseError
-from bese.formats.envelope import seal
-from bese.tokenizer import Tokenizer
+from bese.tokenizers.bpe import Merges, count_token_bytes
+from bese.tokenizers.contract import Tokenizer
+from bese.tokenizers.envelope import seal
 
 SPECIALS = ("<|pad|>", "<|startoftext|>", "<|endoftext|>")
 # A build puts this in no token, so none has a special token's name, which other formats go by.
@@ -35,14 +34,6 @@ class CuteTokenizer(Tokenizer):
         self._engine: Callable[[list[bytes]], np.ndarray] | None = None
         self._lock = threading.Lock()
 
-    @classmethod
-    def from_fields(cls, content: dict[str, Any]) -> "CuteTokenizer":
-        for expected, (point, word) in enumerate(content["anchors"], FIRST_CODE_POINT):
-            if point != expected:
-                raise BeseError(f"the anchor {word!r:.60} does not have U+{expected:X}")
-        anchors = [word for _, word in content["anchors"]]
-        return cls(content["specials"], anchors, content["merges"], content["join_anchors"])
-
     def to_bytes(self) -> bytes:
         merges = self.merges.tolist()
         try:
@@ -63,7 +54,7 @@ class CuteTokenizer(Tokenizer):
         with self._lock:
             if self._engine is None:
                 from bese.bpe.backtracking import build_backtracker
-                from bese.cute.substitution import build_substitution
+                from bese.bpe.substitution import build_substitution
 
                 first = build_substitution(self.anchors, len(self.specials))
                 second = build_backtracker(self.vocab_size - len(self.merges), self.merges)

@@ -6,7 +6,7 @@ import numpy as np
 
 from bese.alphabets.alphabet import LONGEST_SPELLING, Alphabet
 from bese.bpe.jit import at, kernel, load64, store64
-from bese.bpe.learner import GAP, Corpus
+from bese.bpe.learner import GAP, SpeltWords
 from bese.bpe.packing import pack
 
 
@@ -22,7 +22,7 @@ def _count_bytes(data: np.ndarray, counts: np.ndarray) -> None:
         counts[data[at(place)]] += 1
 
 
-def spell_corpus(counts: Iterable[tuple[bytes, int]], alphabet: Alphabet) -> Corpus:
+def spell_words(counts: Iterable[tuple[bytes, int]], alphabet: Alphabet) -> SpeltWords:
     """The corpus of (word, count) pairs. Unsplit text has whole documents for words."""
     # Words that occur once go last, where they need no weights.
     ordered = sorted(counts, key=lambda item: item[1] == 1)
@@ -32,7 +32,7 @@ def spell_corpus(counts: Iterable[tuple[bytes, int]], alphabet: Alphabet) -> Cor
     symbols = np.full(size + LONGEST_SPELLING, GAP, np.uint16)
     spans = np.empty(len(ordered), np.int64)
     _spell(data, edges, alphabet.table, alphabet.widths, symbols, spans)
-    return Corpus(symbols[:size], np.repeat(repeats, spans[: len(repeats)]))
+    return SpeltWords(symbols[:size], np.repeat(repeats, spans[: len(repeats)]))
 
 
 @kernel

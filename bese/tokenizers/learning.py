@@ -8,10 +8,10 @@ import numpy as np
 
 from bese.alphabets import bese, bytewise
 from bese.alphabets.alphabet import Alphabet
-from bese.bpe_tokenizer import BpeTokenizer
 from bese.errors import BeseError
-from bese.texts import Text, batches, to_utf8
-from bese.tokenizer import MAX_VOCAB_SIZE, Tokenizer
+from bese.tokenizers.bpe import BpeTokenizer
+from bese.tokenizers.contract import MAX_VOCAB_SIZE, Tokenizer
+from bese.tokenizers.texts import Text, batches, to_utf8
 
 BYTE_BASE = bytewise.SPECIALS + 256
 BASE_SIZES = {
@@ -39,17 +39,17 @@ def learn_tokenizer(
         )
     parts = _nonempty_batches(documents)
     if kind == "sentencepiece":
-        from bese.sentencepiece_tokenizer import learn_sentencepiece
+        from bese.tokenizers.sentencepiece import learn_sentencepiece
 
         return learn_sentencepiece((text for part in parts for text in part), int(vocab_size))
 
-    from bese.bpe.corpus import spell_corpus
     from bese.bpe.learner import learn_merges
+    from bese.bpe.spelling import spell_words
 
     alphabet, words = _count_words(parts, kind)
     if not words:  # classic drops white space
         raise BeseError(NO_TEXT)
-    corpus = spell_corpus(words.items(), alphabet)
+    corpus = spell_words(words.items(), alphabet)
     del words
     merges = []
     for left, right, count in learn_merges(corpus, alphabet.size, int(vocab_size)):
@@ -71,7 +71,7 @@ def _nonempty_batches(documents: Iterable[Text]) -> Iterator[list[bytes]]:
 
 def _count_words(parts: Iterable[list[bytes]], kind: str) -> tuple[Alphabet, Counter[bytes]]:
     """The kind's alphabet, and the stretches of text that merges stay inside."""
-    from bese.bpe.corpus import count_bytes
+    from bese.bpe.spelling import count_bytes
 
     words: Counter[bytes] = Counter()
     if kind in ("bytes", "classic"):

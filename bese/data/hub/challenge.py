@@ -8,19 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from bese.data import records
-from bese.data.corpus import Corpus
+from bese.data.building.corpus import Corpus
+from bese.data.hub.remote import RemoteFile, Repository
 from bese.data.official import (
     OFFICIAL_MODEL_DIGEST,
     OFFICIAL_VAL_BYTES,
     OFFICIAL_VAL_DOCUMENTS,
     OFFICIAL_VAL_TOKENS,
-    PieceDecoder,
-    split_documents,
 )
-from bese.data.remote import RemoteFile, Repository
+from bese.data.reading import records
 from bese.data.shards import SHARD_HEADER_BYTES, shard_header, shard_name
 from bese.errors import BeseError
+from bese.tokenizers.pieces import PieceDecoder, split_documents
 
 DOCUMENTS = "datasets/docs_selected.jsonl"
 SIDECAR = "datasets/docs_selected.source_manifest.json"

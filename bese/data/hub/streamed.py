@@ -7,11 +7,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from bese.data.corpus import Corpus, file_identity
-from bese.data.inputs import expand_inputs
-from bese.data.records import DEFAULT_FIELD, RecordError, find_field, record_text
-from bese.data.remote import first_line
-from bese.data.workspace import InterruptedRun
+from bese.data.building.corpus import Corpus, file_identity
+from bese.data.building.workspace import InterruptedRun
+from bese.data.hub.remote import first_line
+from bese.data.reading.inputs import expand_inputs
+from bese.data.reading.records import DEFAULT_FIELD, RecordError, find_field, record_text
 from bese.errors import BeseError
 
 _MOST_WAITS = 5  # for a rate limit, with no row read between them

@@ -7,8 +7,14 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from typing import IO, Any, TextIO
 
-from bese.data import records
-from bese.data.records import RecordError, check_document, find_field, missing_field, record_text
+from bese.data.reading import records
+from bese.data.reading.records import (
+    RecordError,
+    check_document,
+    find_field,
+    missing_field,
+    record_text,
+)
 from bese.errors import BeseError
 
 _DELIMITERS = ",;\t|"

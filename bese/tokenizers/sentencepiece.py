@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import sentencepiece
 
-from bese.data.official import PieceDecoder, split_documents
 from bese.errors import BeseError
-from bese.formats.envelope import Unsupported
-from bese.tokenizer import MAX_VOCAB_SIZE, Tokenizer
+from bese.tokenizers.contract import MAX_VOCAB_SIZE, Tokenizer
+from bese.tokenizers.envelope import Unsupported
+from bese.tokenizers.pieces import PieceDecoder, split_documents
 
 CHALLENGE_SETTINGS: dict[str, Any] = {
     "model_type": "bpe",

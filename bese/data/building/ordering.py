@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from bese.data.progress import ShowProgress
+from bese.data.building.writer import ShardWriter
 from bese.data.shards import SHARD_HEADER_BYTES
-from bese.data.writer import ShardWriter
+from bese.progress import ShowProgress
 
 INDEX_ROW = np.dtype([("difficulty", "<f4"), ("tokens", "<u4"), ("bytes", "<u4")])
 _GROUP = 2048

@@ -9,7 +9,7 @@ from pathlib import Path
 import orjson
 
 from bese.cute.sources import Source
-from bese.data.parallel import map_in_order
+from bese.parallel import map_in_order
 
 SHARDS = "shard-*.jsonl.gz"
 MEMBER_BYTES = 4_000_000  # of records; the members of a gzip file can be compressed side by side

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from threading import Event
 
-from bese.data.inputs import ChunkReader
+from bese.data.building.workspace import InterruptedRun
+from bese.data.reading.inputs import ChunkReader
 from bese.data.shards import file_sha256
-from bese.data.workspace import InterruptedRun
 from bese.errors import BeseError
 
 RETRY_WAITS = (0.5, 2.0, 8.0)  # seconds before each new try that follows one with no progress

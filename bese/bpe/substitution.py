@@ -10,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from bese.alphabets.alphabet import BOS
+from bese.alphabets.code_words import JOINED, LOWER, UPPER, pair_table
 from bese.bpe.jit import at, kernel, step, wide
 from bese.bpe.packing import pack
 from bese.bpe.trie import build_trie, child
-from bese.cute.words import JOINED, LOWER, UPPER, pair_table
 
 APART, TOGETHER, CAPITALS = 0, 1, 2
 FIRST_LOWER, LAST_LOWER = LOWER[0], LOWER[-1]

@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from bese.data.challenge import MODEL, check_validation, published_shards, tokens_in
-from bese.data.official import survey_official
-from bese.data.pipeline import report_finished
-from bese.data.progress import ShowProgress, progress_bar
-from bese.data.remote import RemoteFile, Repository
+from bese.data.building.builder import report_finished
+from bese.data.building.workspace import open_workspace
+from bese.data.hub.challenge import MODEL, check_validation, published_shards, tokens_in
+from bese.data.hub.remote import RemoteFile, Repository
 from bese.data.settings import Report
 from bese.data.shards import Shard, file_sha256, find_shards, shard_count, shard_name
-from bese.data.workspace import open_workspace
+from bese.data.survey import survey_official
+from bese.progress import ShowProgress, progress_bar
 
 _MOST_CONNECTIONS = 8
 _SLICE = 1 << 22

@@ -11,20 +11,20 @@ from typing import Any
 import numpy as np
 
 import bese
-from bese.data.corpus import Corpus
+from bese.data.building.corpus import Corpus
+from bese.data.building.ordering import INDEX_ROW, write_sorted
+from bese.data.building.screen import LeakIndex, Wording
+from bese.data.building.workspace import Workspace, open_workspace
+from bese.data.building.writer import ShardWriter
 from bese.data.dataset import open_dataset
 from bese.data.encode import DocumentEncoder, batched, utf8_size
 from bese.data.manifest import framed_text, read_manifest
 from bese.data.normalize import normalizer
-from bese.data.ordering import INDEX_ROW, write_sorted
-from bese.data.parallel import map_in_order, worker_count
-from bese.data.progress import ShowProgress, progress_bar
-from bese.data.screen import LeakIndex, Wording
 from bese.data.settings import Learn, Report, ShardSettings
-from bese.data.workspace import Workspace, open_workspace
-from bese.data.writer import ShardWriter
 from bese.errors import BeseError
-from bese.tokenizer import Tokenizer
+from bese.parallel import map_in_order, worker_count
+from bese.progress import ShowProgress, progress_bar
+from bese.tokenizers.contract import Tokenizer
 
 KEPT, LEAKED, LOW_QUALITY = "kept", "leaked", "low_quality"
 
@@ -50,7 +50,7 @@ class Batch:
 
 
 @dataclass
-class Run:
+class ShardBuilder:
     corpus: Corpus
     settings: ShardSettings
     space: Workspace
@@ -251,19 +251,19 @@ def build_shards(
     ):
         if space.already_done:
             return report_finished(out)
-        run = Run(corpus, settings, space, workers, show)
+        builder = ShardBuilder(corpus, settings, space, workers, show)
         if isinstance(tokenizer, Learn):
-            tokenizer = run.learn(tokenizer)
+            tokenizer = builder.learn(tokenizer)
         entry = _tokenizer_entry(tokenizer, settings.tokenizer_file_sha256)
-        val = run.write_validation(tokenizer)
+        val = builder.write_validation(tokenizer)
         if check_validation:
             check_validation(val, entry["sha256"])
         manifest = {
             "source": corpus.description,
             "normalization": settings.normalization,
             "val": val,
-            "train": run.write_training(tokenizer),
+            "train": builder.write_training(tokenizer),
             "tokenizer": entry,
         }
         space.publish(manifest, tokenizer.to_bytes())
-    return Report.of(manifest, "resumed" if run.resumed else "made")
+    return Report.of(manifest, "resumed" if builder.resumed else "made")

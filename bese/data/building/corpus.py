@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 from bese.data.documents import read_files
-from bese.data.inputs import STDIN, display_name
+from bese.data.reading.inputs import STDIN, display_name
 from bese.errors import BeseError
 
 

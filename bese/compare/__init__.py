@@ -1,0 +1,1 @@
+"""Measuring tokenizers, ours and other libraries'."""

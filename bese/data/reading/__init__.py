@@ -1,0 +1,1 @@
+"""From files in any format and encoding to documents."""

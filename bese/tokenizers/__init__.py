@@ -1,0 +1,1 @@
+"""The contract, every kind of tokenizer, and learning them."""
