@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from bese.columns import markdown_table
 from bese.errors import BeseError
 from model.submit.statistics import Summary, summarize
 from model.submit.tracks import track_of
@@ -46,21 +47,10 @@ def seed_table(runs: Sequence[FinishedRun]) -> str:
     """Markdown that also reads well in a terminal."""
     mark = "" if all(run.result.lossless for run in runs) else " lossy"
     rows = [["seed", "val_bpb", "val_loss", "steps", "train s", "score s", "bytes"]]
-    for result in (run.result for run in runs):
-        rows.append(
-            [
-                str(result.seed),
-                f"{result.val_bpb:.5f}{mark}",
-                f"{result.val_loss:.5f}",
-                f"{result.steps:,}",
-                f"{result.train_seconds:.1f}",
-                f"{result.eval_seconds:.1f}",
-                f"{result.bytes_total:,}",
-            ]
-        )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rows.insert(1, ["-" * (width - 1) + ":" for width in widths])
-    lines = ["| " + " | ".join(map(str.rjust, row, widths)) + " |" for row in rows]
+    for run in (each.result for each in runs):
+        scores = [f"{run.val_bpb:.5f}{mark}", f"{run.val_loss:.5f}"]
+        times = [f"{run.train_seconds:.1f}", f"{run.eval_seconds:.1f}"]
+        rows.append([str(run.seed), *scores, f"{run.steps:,}", *times, f"{run.bytes_total:,}"])
     summary = score_summary(runs)
     spread = "One seed gives no standard deviation and no interval."
     if summary.interval:
@@ -69,4 +59,4 @@ def seed_table(runs: Sequence[FinishedRun]) -> str:
             f"Standard deviation {summary.std:.5f}. "
             f"95% confidence interval (Student's t) {low:.5f} to {high:.5f}."
         )
-    return "\n".join([*lines, "", f"Mean val_bpb {summary.mean:.5f}{mark}. {spread}"]) + "\n"
+    return f"{markdown_table(rows)}\n\nMean val_bpb {summary.mean:.5f}{mark}. {spread}\n"

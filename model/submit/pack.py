@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from importlib.metadata import requires, version
 from pathlib import Path
 from statistics import fmean
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import bese
 from bese.errors import BeseError
+from bese.files import draft_folder
 from model.config import MAX_BYTES
 from model.export.modelfile import read_model
 from model.settings import flatten_config
@@ -155,10 +155,7 @@ def pack_runs(source: Path, out: Path, credits: Credits) -> dict[str, Any]:
         + requirement("constriction") * (shown.folder.saved_config().export.coder == "ans"),
     }
     out = out.resolve()
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(dir=out.parent, prefix=f".{out.name}.") as scratch:
-        draft = Path(scratch, "folder")
-        draft.mkdir()
+    with draft_folder(out.parent, f".{out.name}.") as draft:
         for name, text in texts.items():
             (draft / name).write_text(text, encoding="utf-8", errors="replace")
         tokenizer.save(draft / tokenizer_name)

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from model.settings import decode_text
+from bese.text_files import decode_text
 
 NUMBER = r"(\d+(?:\.\d+)?)"
 SCORE_LINE = re.compile(rf"val_loss[:=] ?{NUMBER}[ ,]+val_bpb[:=] ?{NUMBER}")

@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from bese.errors import BeseError
+from bese.text_files import read_json_object
 from model.config import MAX_BYTES, MAX_SECONDS
 from model.export.modelfile import MODEL_FORMAT
 from model.submit.check.findings import Finding, unchecked, verdict
@@ -14,7 +15,7 @@ from model.submit.check.folder import Submission, overtime
 from model.submit.check.logs import TrainLog
 from model.submit.script import STAMP
 from model.submit.statistics import summarize
-from model.train.folder import logged_values, read_json_object
+from model.train.folder import logged_values
 
 
 def start_of(path: Path, size: int) -> bytes:

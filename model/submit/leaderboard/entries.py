@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import mean, stdev
 
-from bese.errors import BeseError
+from bese.errors import BeseError, cause_of
 from model.submit.leaderboard.fields import (
     as_count,
     as_number,
@@ -64,9 +64,7 @@ def walk(root: Path) -> Iterator[Path]:
     """Hidden folders and virtual environments are skipped, and links are followed once."""
 
     def refuse(error: OSError) -> None:
-        raise BeseError(
-            f"{error.filename}: {error.strerror}. Make it readable, or name the folders beside it."
-        )
+        raise BeseError(f"{cause_of(error)}. Make it readable, or name the folders beside it.")
 
     seen = set()
     for name, folders, files in os.walk(root, onerror=refuse, followlinks=True):

@@ -1,12 +1,11 @@
 """Values from JSON that people wrote by hand. Each reader gives None for what is not clear."""
 
-import json
 import re
 from pathlib import Path
 from typing import Any
 
-from bese.errors import BeseError
-from model.settings import read_text_file
+from bese.errors import BeseError, cause_of
+from bese.text_files import read_json_object
 
 Fields = dict[str, Any]
 
@@ -22,16 +21,9 @@ def read_fields(path: Path) -> Fields:
     try:
         if path.stat().st_size > LARGEST_FILE:
             raise BeseError(f"{path} is too large to describe a submission. Check the path.")
-        text = read_text_file(path)
+        return read_json_object(path, "Correct the file.", keep_conflicts)
     except OSError as error:
-        raise BeseError(f"{path}: {error.strerror}. Make the file readable.") from None
-    try:
-        content = json.loads(text, object_pairs_hook=keep_conflicts)
-    except (ValueError, RecursionError) as error:
-        raise BeseError(f"{path} is not valid JSON: {error}. Correct the file.") from None
-    if not isinstance(content, dict):
-        raise BeseError(f"{path} does not hold a JSON object. Correct the file.")
-    return content
+        raise BeseError(f"{cause_of(error)}. Make the file readable.") from None
 
 
 def keep_conflicts(pairs: list[tuple[str, Any]]) -> Fields:

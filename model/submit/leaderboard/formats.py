@@ -12,6 +12,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from bese.cli.shared import counted
+from bese.columns import markdown_table
 from model.config import MAX_BYTES
 from model.submit.leaderboard.ranking import OFFICIAL, Group, Leaderboard, Row
 from model.submit.leaderboard.significance import MARGIN_NATS, SIGNIFICANCE, Comparison, over_cap
@@ -92,12 +93,11 @@ def csv_cell(value: object) -> object:
 
 
 def format_markdown(board: Leaderboard) -> str:
-    rule = ["---:" if place < NUMERIC_COLUMNS else "---" for place in range(len(HEADINGS))]
     blocks = []
     for group, rows in board.items():
-        lines = [HEADINGS, rule, *(map(markdown_text, cells(row)) for row in rows)]
-        blocks.append(f"## {markdown_text(heading(group, rows))}")
-        blocks.append("\n".join(f"| {' | '.join(line)} |" for line in lines))
+        lines = [HEADINGS, *([*map(markdown_text, cells(row))] for row in rows)]
+        table = markdown_table(lines, left=range(NUMERIC_COLUMNS, len(HEADINGS)), pad=False)
+        blocks += [f"## {markdown_text(heading(group, rows))}", table]
         blocks += [markdown_text(verdict(row, row.comparison)) for row in rows if row.comparison]
     if has_test(board):
         blocks.append(METHOD)
