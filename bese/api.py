@@ -2,12 +2,12 @@
 
 import os
 import re
-from collections.abc import Iterable
 from pathlib import Path
 
 from bese.errors import BeseError
 from bese.formats import parse_tokenizer
 from bese.tokenizers.contract import Tokenizer
+from bese.tokenizers.learning import learn
 
 __all__ = ["Tokenizer", "learn", "load", "loads"]
 
@@ -54,14 +54,3 @@ def loads(blob: bytes) -> Tokenizer:
 
 
 Tokenizer.unpickle = loads  # stored pickles name this function, so it stays in this module
-
-
-def learn(documents: Iterable[str | bytes], kind: str = "bese", vocab_size: int = 288) -> Tokenizer:
-    """Learn a tokenizer. The same documents, in any order, give the same merges.
-
-    `kind` is bese, bese-lossy, bytes, classic or sentencepiece. The vocabulary comes out smaller
-    than `vocab_size` if the text runs out of pairs to merge.
-    """
-    from bese.tokenizers.learning import learn_tokenizer
-
-    return learn_tokenizer(documents, kind, vocab_size)

@@ -129,7 +129,7 @@ def fineweb(
 ) -> None:
     """Fetch the challenge's FineWeb, or any dataset, as training shards. Run it again to resume."""
     from bese.data.hub.fineweb import DEFAULT_TRAIN_TOKENS, prepare_dataset, prepare_fineweb
-    from bese.data.settings import Learn, ShardSettings
+    from bese.data.settings import Handling, Learn, ShardSettings
 
     of_challenge = _given(source=source, repo=repo)
     of_dataset = _given(subset=subset, split=split, field=field, val_documents=val_documents)
@@ -165,7 +165,7 @@ def fineweb(
     chosen: bese.Tokenizer | Learn | None = None if tokenizer is None else bese.load(tokenizer)
     if learn is not None:
         chosen = Learn(learn, **_given(vocab_size=vocab_size, documents=learn_documents))
-    common = _given(revision=revision, workers=workers, overwrite=overwrite, progress=True)
+    common = _given(revision=revision, handling=Handling(workers, overwrite, progress=True))
     if dataset is not None:
         report = prepare_dataset(chosen, out, settings, name=dataset, **of_dataset, **common)
     else:

@@ -7,12 +7,13 @@ from typing import Annotated
 
 from typer import Option
 
+import bese
 from bese.cli import shared
 from bese.cli.shared import Field, Inputs, counted, printable
 from bese.data.documents import read_documents
 from bese.errors import BeseError
 from bese.tokenizers.contract import MAX_VOCAB_SIZE
-from bese.tokenizers.learning import BASE_SIZES, OnMerge, learn_tokenizer
+from bese.tokenizers.learning import BASE_SIZES, OnMerge
 from bese.tokenizers.token_names import TokenNames, spell_tokens
 
 DEFAULT_SIZES = {"bese": 288, "bese-lossy": 288}
@@ -52,7 +53,7 @@ def learn(
     documents = read_documents(inputs, field)
     kept = list(documents) if show_text else []
     on_merge = _merge_printer(kind) if show_merges else None
-    tokenizer = learn_tokenizer(kept or documents, kind, size, on_merge)
+    tokenizer = bese.learn(kept or documents, kind, size, on_merge)
     tokenizer.save(out)
     if show_text:
         names = spell_tokens(tokenizer)

@@ -15,9 +15,8 @@ HEADER = 3000  # characters at the top of a source file
 LICENCE_FILE = re.compile(
     r"(?i:(\w+[-_]|un)?(licen[cs]e|copying))([-_][\w-]+)?(\.[A-Z0-9][A-Z0-9-]*)*(?i:\.(txt|md|rst))?"
 )
-NOT_FOUND, NOT_RECOGNISED, NOT_ALLOWED = (
-    f"licence not {what}" for what in ("found", "recognised", "allowed")
-)
+REFUSALS = ("licence not allowed", "licence not found", "licence not recognised")
+NOT_ALLOWED, NOT_FOUND, NOT_RECOGNISED = REFUSALS
 ALLOWED = ""
 
 _TAG = re.compile(r"SPDX-License-Identifier:[ \t]*([\w.+() \t:-]*)")
@@ -87,7 +86,7 @@ class LicenceFilter:
                     head = file.read(1 << 16)
                 verdict = self._judge(head.decode(detect_encoding(head), "replace"))
                 verdicts.append(NOT_RECOGNISED if verdict is None else verdict)
-        return max(verdicts, default=None)
+        return max(verdicts, key=(ALLOWED, *REFUSALS).index, default=None)
 
     def _judge(self, text: str) -> str | None:
         plain = re.sub(r"[\W_]+", " ", text.lower())

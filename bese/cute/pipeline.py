@@ -17,6 +17,7 @@ from bese.api import load
 from bese.cute import folder
 from bese.cute.config import Config
 from bese.cute.kept import Sample, write_shards
+from bese.cute.licences import REFUSALS
 from bese.cute.sources import Source, Sources
 from bese.data.reading.records import note
 from bese.data.shards import file_sha256
@@ -150,7 +151,7 @@ def _collect(
     if not digests:
         causes = f" (skipped: {describe_skips(sources.skipped)})" if sources.skipped else ""
         fix = "Name a folder of source files"
-        if any(reason.startswith("licence") for reason in sources.skipped):
+        if sources.skipped.keys() & REFUSALS:
             fix = "Allow more licences, or name the folder that holds the licence file"
         raise BeseError(f"the corpus {sources.label} has no text to learn from{causes}. {fix}.")
     texts = sample.texts()

@@ -8,7 +8,7 @@ from bese.data.building.corpus import FileCorpus
 from bese.data.building.workspace import REQUEST_NAME, output_files
 from bese.data.official import OFFICIAL_SHARD_TOKENS
 from bese.data.reading.inputs import expand_inputs
-from bese.data.settings import Report, ShardSettings
+from bese.data.settings import Handling, Report, ShardSettings
 from bese.tokenizers.contract import Tokenizer
 
 
@@ -53,6 +53,4 @@ def prepare(
         for files in (expand_inputs(train), expand_inputs(val))
     )
     corpus = FileCorpus(train_files, val_files, field, val_share)
-    return build_shards(
-        corpus, tokenizer, out, settings, workers=workers, overwrite=overwrite, progress=progress
-    )
+    return build_shards(corpus, tokenizer, out, settings, Handling(workers, overwrite, progress))

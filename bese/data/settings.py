@@ -6,6 +6,7 @@ from typing import Any
 from bese.data.normalize import normalizer
 from bese.data.official import OFFICIAL_SHARD_TOKENS
 from bese.errors import BeseError
+from bese.parallel import worker_count
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,18 @@ class ShardSettings:
             raise BeseError(f"--train-tokens is {self.train_tokens}. Give 1 or more.")
         if not 0 < self.shard_tokens < 2**31:
             raise BeseError(f"--shard-tokens is {self.shard_tokens}. Give 1 to {2**31 - 1:,}.")
+
+
+@dataclass(frozen=True)
+class Handling:
+    """How a run is carried out. None of it changes the folder's content."""
+
+    workers: int | None = None
+    overwrite: bool = False
+    progress: bool = False
+
+    def __post_init__(self) -> None:
+        worker_count(self.workers)
 
 
 @dataclass(frozen=True)

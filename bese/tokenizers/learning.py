@@ -27,9 +27,17 @@ NO_TEXT = "there is no text to learn from. Give at least one document with text.
 OnMerge = Callable[[int, int, int], None]  # left, right, count
 
 
-def learn_tokenizer(
-    documents: Iterable[Text], kind: str, vocab_size: int, on_merge: OnMerge | None = None
+def learn(
+    documents: Iterable[Text],
+    kind: str = "bese",
+    vocab_size: int = 288,
+    on_merge: OnMerge | None = None,
 ) -> Tokenizer:
+    """Learn a tokenizer. The same documents, in any order, give the same merges.
+
+    `kind` is bese, bese-lossy, bytes, classic or sentencepiece. The vocabulary comes out smaller
+    than `vocab_size` if the text runs out of pairs to merge.
+    """
     if kind not in BASE_SIZES:
         raise BeseError(f"kind {kind!r} is unknown. Choose one of {', '.join(BASE_SIZES)}.")
     if not isinstance(vocab_size, Integral) or not BASE_SIZES[kind] <= vocab_size <= MAX_VOCAB_SIZE:

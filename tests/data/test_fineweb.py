@@ -19,7 +19,7 @@ from bese.data.dataset import open_dataset
 from bese.data.hub import challenge
 from bese.data.hub.fineweb import CHALLENGE_REPOSITORY, prepare_dataset, prepare_fineweb
 from bese.data.prepare import prepare
-from bese.data.settings import Learn, ShardSettings
+from bese.data.settings import Handling, Learn, ShardSettings
 from bese.data.shards import shard_name
 from tests.data.hub_server import WINDOW
 from tests.data.support import contents, jsonl, prose, texts_of, tokens_of, write, write_shard
@@ -142,7 +142,9 @@ def test_a_broken_download_resumes_where_it_stopped(
 ):
     def run(out):
         chosen = tok if encode else None
-        return prepare_fineweb(chosen, out, source=source, repo=repo.repo, workers=1)
+        return prepare_fineweb(
+            chosen, out, source=source, repo=repo.repo, handling=Handling(workers=1)
+        )
 
     run(tmp_path / "whole")
     repo.breaks[name] = at
@@ -186,7 +188,7 @@ def assert_each_request_may_meet_the_limit(hub, notices, folder, run):
 )
 def test_a_rate_limit_is_waited_out_at_any_request(repo, tok, tmp_path, notices, source, encode):
     def run(out):
-        options = {"source": source, "repo": repo.repo, "workers": 1}
+        options = {"source": source, "repo": repo.repo, "handling": Handling(workers=1)}
         prepare_fineweb(tok if encode else None, out, settings, **options)
 
     settings = ALL if source == "docs" else replace(ALL, train_tokens=SHARD + 1)
@@ -224,7 +226,9 @@ def test_a_run_that_stops_does_not_wait_for_a_download_that_is_rate_limited(
     monkeypatch.setattr("bese.data.hub.mirror.progress_bar", lambda wanted: nullcontext(interrupt))
     repo.limit_once("GET .*train_000001")
     with pytest.raises(KeyboardInterrupt):
-        prepare_fineweb(None, tmp_path / "out", source="shards", repo=repo.repo, workers=1)
+        prepare_fineweb(
+            None, tmp_path / "out", source="shards", repo=repo.repo, handling=Handling(workers=1)
+        )
     assert not woke.is_set()
     wake.set()
 

@@ -20,7 +20,7 @@ from bese.data.dataset import open_dataset
 from bese.data.encode import DocumentEncoder, batched, utf8_size
 from bese.data.manifest import framed_text, read_manifest
 from bese.data.normalize import normalizer
-from bese.data.settings import Learn, Report, ShardSettings
+from bese.data.settings import Handling, Learn, Report, ShardSettings
 from bese.errors import BeseError
 from bese.parallel import map_in_order, worker_count
 from bese.progress import ShowProgress, progress_bar
@@ -234,20 +234,17 @@ def build_shards(
     tokenizer: Tokenizer | Learn,
     out: Path,
     settings: ShardSettings,
-    *,
-    workers: int | None = None,
-    overwrite: bool = False,
-    progress: bool = False,
+    handling: Handling,
     check_validation: Callable[[dict[str, Any], str], None] | None = None,
 ) -> Report:
     """`check_validation` gets the manifest's `val` and the tokenizer's hash, and may object."""
-    workers = worker_count(workers)
+    workers = worker_count(handling.workers)
     blob = b"" if isinstance(tokenizer, Learn) else tokenizer.to_bytes()
     wish = asdict(tokenizer) if isinstance(tokenizer, Learn) else hashlib.sha256(blob).hexdigest()
     request = [corpus.identity, asdict(settings), wish] if corpus.identity else None
     with (
-        open_workspace(out, request, overwrite=overwrite, tokenizer=blob) as space,
-        progress_bar(progress) as show,
+        open_workspace(out, request, overwrite=handling.overwrite, tokenizer=blob) as space,
+        progress_bar(handling.progress) as show,
     ):
         if space.already_done:
             return report_finished(out)

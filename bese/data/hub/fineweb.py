@@ -11,14 +11,14 @@ from bese.data.hub.mirror import mirror_shards
 from bese.data.hub.remote import Repository
 from bese.data.hub.streamed import HubDataset
 from bese.data.official import OFFICIAL_SHARD_TOKENS, OFFICIAL_VAL_DOCUMENTS
-from bese.data.settings import Learn, Report, ShardSettings
+from bese.data.settings import Handling, Learn, Report, ShardSettings
 from bese.errors import BeseError
-from bese.parallel import worker_count
 from bese.tokenizers.contract import Tokenizer
 
 CHALLENGE_REPOSITORY = "willdepueoai/parameter-golf"
 DEFAULT_TRAIN_TOKENS = 80 * OFFICIAL_SHARD_TOKENS
 DEFAULT_SETTINGS = ShardSettings("challenge", train_tokens=DEFAULT_TRAIN_TOKENS)
+DEFAULT_HANDLING = Handling()
 
 
 def prepare_fineweb(
@@ -30,9 +30,7 @@ def prepare_fineweb(
     repo: str = CHALLENGE_REPOSITORY,
     revision: str | None = None,
     check_counts: bool = True,
-    workers: int | None = None,
-    overwrite: bool = False,
-    progress: bool = False,
+    handling: Handling = DEFAULT_HANDLING,
 ) -> Report:
     """Make shards from the challenge's raw documents (`docs`) or its published `shards`.
 
@@ -44,7 +42,7 @@ def prepare_fineweb(
         raise BeseError(
             "the published shards hold normalised text. For raw text use --source docs."
         )
-    repository, workers = Repository(repo, revision), worker_count(workers)
+    repository = Repository(repo, revision)
     if source == "shards" and tokenizer is None:
         if (
             replace(settings, train_tokens=DEFAULT_TRAIN_TOKENS, leak_check=True)
@@ -54,30 +52,18 @@ def prepare_fineweb(
                 "published shards are kept as they are, so they cannot be filtered, sorted or "
                 "resized. Name a --tokenizer to encode them anew."
             )
-        return mirror_shards(
-            repository,
-            Path(out),
-            settings.train_tokens or 1 << 62,
-            check_counts=check_counts,
-            workers=workers,
-            overwrite=overwrite,
-            progress=progress,
-        )
+        limit = settings.train_tokens or 1 << 62
+        return mirror_shards(repository, Path(out), limit, check_counts, handling)
 
     def check(val: dict[str, Any], tokenizer_sha256: str) -> None:
         # Only the raw text is sure to give the published tokens again.
         model = tokenizer_sha256 if source == "docs" else ""
         check_validation(repo, val, settings.normalization == "challenge", model)
 
+    corpus = (RawDocuments if source == "docs" else DecodedShards)(repository, check_counts)
+    tokenizer = tokenizer or bese.load("bese288")
     return build_shards(
-        (RawDocuments if source == "docs" else DecodedShards)(repository, check_counts),
-        tokenizer or bese.load("bese288"),
-        Path(out),
-        settings,
-        workers=workers,
-        overwrite=overwrite,
-        progress=progress,
-        check_validation=check if check_counts else None,
+        corpus, tokenizer, Path(out), settings, handling, check if check_counts else None
     )
 
 
@@ -92,17 +78,8 @@ def prepare_dataset(
     revision: str | None = None,
     field: str | None = None,
     val_documents: int = OFFICIAL_VAL_DOCUMENTS,
-    workers: int | None = None,
-    overwrite: bool = False,
-    progress: bool = False,
+    handling: Handling = DEFAULT_HANDLING,
 ) -> Report:
     """Make shards from a dataset on the Hub, or from a folder that `datasets` can load."""
-    return build_shards(
-        HubDataset(name, subset, split, revision, field, val_documents),
-        tokenizer or bese.load("bese288"),
-        Path(out),
-        settings,
-        workers=workers,
-        overwrite=overwrite,
-        progress=progress,
-    )
+    corpus = HubDataset(name, subset, split, revision, field, val_documents)
+    return build_shards(corpus, tokenizer or bese.load("bese288"), Path(out), settings, handling)

@@ -2,7 +2,6 @@
 
 from base64 import b64decode
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from threading import Event
@@ -14,9 +13,10 @@ from bese.data.building.builder import report_finished
 from bese.data.building.workspace import open_workspace
 from bese.data.hub.challenge import MODEL, check_validation, published_shards, tokens_in
 from bese.data.hub.remote import RemoteFile, Repository
-from bese.data.settings import Report
+from bese.data.settings import Handling, Report
 from bese.data.shards import Shard, file_sha256, find_shards, shard_count, shard_name
 from bese.data.survey import survey_official
+from bese.parallel import map_in_order, worker_count
 from bese.progress import ShowProgress, progress_bar
 
 _MOST_CONNECTIONS = 8
@@ -24,23 +24,17 @@ _SLICE = 1 << 22
 
 
 def mirror_shards(
-    repository: Repository,
-    out: Path,
-    train_tokens: int,
-    *,
-    check_counts: bool,
-    workers: int,
-    overwrite: bool,
-    progress: bool,
+    repository: Repository, out: Path, train_tokens: int, check_counts: bool, handling: Handling
 ) -> Report:
     """Fetch the validation shards, and whole training shards until they hold `train_tokens`."""
+    workers = min(worker_count(handling.workers), _MOST_CONNECTIONS)
     model = repository.require(MODEL)
     val = list(published_shards(repository, "val"))
     train = list(_enough(published_shards(repository, "train"), train_tokens))
     request = [[(file.size, file.tag) for file in (model, *val, *train)], check_counts]
     with (
-        open_workspace(out, request, overwrite=overwrite, tokenizer=b"") as space,
-        progress_bar(progress) as show,
+        open_workspace(out, request, overwrite=handling.overwrite, tokenizer=b"") as space,
+        progress_bar(handling.progress) as show,
     ):
         if space.already_done:
             return report_finished(out)
@@ -78,7 +72,7 @@ def _download(
     paths = [folder / shard_name(split, index) for index in range(len(files))]
     size, stop = sum(file.size for file in files), Event()
     # Unlike an executor, this pool is left without a wait for threads that sit out a rate limit.
-    with ThreadPool(min(workers, _MOST_CONNECTIONS)) as pool:
+    with ThreadPool(workers) as pool:
         try:
             pending = [
                 pool.apply_async(file.download, (path, stop))
@@ -119,8 +113,7 @@ def _describe(paths: Sequence[Path], tokenizer: dict[str, Any], workers: int) ->
         entry = {"name": path.name, "tokens": shard.count, "documents": len(starts), "bytes": own}
         return entry | {"sha256": file_sha256(path)}, before
 
-    with ThreadPoolExecutor(min(workers, _MOST_CONNECTIONS)) as pool:
-        entries, befores = zip(*pool.map(describe, paths), strict=True)
+    entries, befores = zip(*map_in_order(describe, paths, workers), strict=True)
     # What precedes a shard's first BOS ends a document of the shard before.
     for entry, before in zip(entries, befores[1:], strict=False):
         entry["bytes"] += before
