@@ -15,7 +15,7 @@ def markdown_table(rows: Rows, left: Container[int] = (), pad: bool = True) -> s
     """The first row is the heading. With `pad`, the table also reads well in a terminal."""
     heading, *body = _padded(rows, left, ()) if pad else rows
     rule = [
-        "-" * (len(cell) - 1 if pad else 3) + ":" * (place not in left)
+        ("---" if place in left else "---:").rjust(len(cell) if pad else 0, "-")
         for place, cell in enumerate(heading)
     ]
     return "\n".join(f"| {' | '.join(row)} |" for row in (heading, rule, *body))

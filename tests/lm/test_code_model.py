@@ -4,7 +4,7 @@ import math
 
 from bese import cute
 from bese.data.prepare import prepare
-from tests.cute.samples import HARD_TEXTS, code, code_folder, write_files
+from tests.bese.cute.samples import HARD_TEXTS, code, code_folder, write_files
 from tests.lm.support import bese_lm, result_of, sets
 
 

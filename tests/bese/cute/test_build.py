@@ -14,8 +14,7 @@ import bese
 from bese import cute
 from bese.cute import folder, kept, pipeline
 from bese.data.documents import read_documents
-from tests.cute.samples import code, code_folder, write_files
-from tests.cute.test_screening import KEYS, NOISE
+from tests.bese.cute.samples import KEYS, NOISE, code, code_folder, write_files
 
 SMALL = cute.Config(vocab_size=600, baseline="none")
 BUILD = "cute build --vocab-size 600 --baseline none"

@@ -3,44 +3,7 @@ import threading
 
 import pytest
 
-import bese
-from bese.cli import main
-from tests.data.hub_server import HubServer
-from tests.data.support import jsonl, prose, sentencepiece_model, write
-
-
-@pytest.fixture(scope="session")
-def tok():
-    return bese.load("bese288")
-
-
-@pytest.fixture(scope="session")
-def pieces():
-    return bese.loads(sentencepiece_model())
-
-
-@pytest.fixture
-def corpus(tmp_path):
-    """The inputs `train` and `val`."""
-    train = write(tmp_path / "train.jsonl", jsonl(prose(120, seed=1)))
-    return [train], [write(tmp_path / "val.jsonl", jsonl(prose(10, seed=2)))]
-
-
-@pytest.fixture
-def small_batches(monkeypatch):
-    monkeypatch.setattr("bese.data.encode.BATCH_CHARACTERS", 3000)
-
-
-@pytest.fixture
-def command(capsys):
-    """Run a command in this process, and return its status and all that it printed."""
-
-    def run(*arguments):
-        with pytest.raises(SystemExit) as stop:
-            main([str(argument) for argument in arguments])
-        return stop.value.code, "".join(capsys.readouterr())
-
-    return run
+from tests.bese.data.hub.server import HubServer
 
 
 @pytest.fixture

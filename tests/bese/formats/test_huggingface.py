@@ -14,7 +14,7 @@ from bese.alphabets.bytewise import byte_characters
 from bese.bpe.packing import pack
 from bese.bpe.splitting import split
 from bese.data.documents import read_documents
-from tests.tokenizers.samples import HARD_CASES, any_bytes
+from tests.bese.samples import HARD_CASES, any_bytes
 
 BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
 
@@ -102,6 +102,7 @@ def test_a_file_that_contradicts_itself_is_damaged(model):
         read(small_file(model))
 
 
+@pytest.mark.slow
 def test_gpt2_ids_equal_those_of_tokenizers_on_code_and_scripts(pair):
     ours, theirs = pair
     assert (ours.kind, ours.vocab_size, ours.bos_id) == ("gpt2", 50257, 50256)
@@ -110,6 +111,7 @@ def test_gpt2_ids_equal_those_of_tokenizers_on_code_and_scripts(pair):
         assert ours.encode(text).tolist() == theirs.encode(text).ids
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["web/val.jsonl.gz", "multilingual/ru.txt", "multilingual/zh.txt"])
 def test_gpt2_ids_equal_those_of_tokenizers_on_web_text(pair, shared, name):
     ours, theirs = pair

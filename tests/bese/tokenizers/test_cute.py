@@ -13,13 +13,14 @@ from bese.cute import Config
 from bese.cute.learning import learn
 from bese.tokenizers.cute import SPECIALS, CuteTokenizer
 from bese.tokenizers.envelope import seal
-from tests.cute import samples
-from tests.tokenizers import naive
+from tests.bese.bpe import naive
+from tests.bese.cute import samples
 
 VERSION_1 = Path(__file__).with_name("version1")
 A, B = 3 + ord("a"), 3 + ord("b")
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(samples.narrow_anchors, st.lists(samples.narrow_text.map(str.encode), max_size=3))
 def test_substitution_equals_its_slow_twin(anchors, documents):
@@ -43,6 +44,7 @@ def test_anchors_take_whole_words_or_whole_parts(text, tokens):
     assert [tokenizer.decode([token]) for token in tokenizer.encode(text)] == tokens
 
 
+@pytest.mark.slow
 def test_ids_are_those_of_plain_bpe_on_the_substituted_text(tokenizer):
     base = tokenizer.vocab_size - len(tokenizer.merges)
     data = (samples.code(1, seed=5)[0][:300] + Path(__file__).read_text()[:500]).encode()
@@ -133,6 +135,7 @@ def test_files_of_format_version_1_keep_their_ids(name):
     assert bese.load(VERSION_1 / name).encode(stored["text"]).tolist() == stored["ids"]
 
 
+@pytest.mark.slow
 def test_the_shipped_tokenizer_takes_far_fewer_tokens_than_cl100k_on_our_own_code(cl100k):
     texts = [path.read_text() for path in Path(bese.__file__).parent.rglob("*.py")]
     shipped = bese.load("cute")

@@ -11,7 +11,7 @@ from bese.data.encode import encode_documents
 from bese.data.normalize import normalizer
 from bese.data.prepare import prepare
 from bese.tokenizers.token_names import spell_tokens
-from tests.data.support import jsonl, prose, sentencepiece_model, write, write_shard
+from tests.bese.data.support import jsonl, prose, sentencepiece_model, write, write_shard
 
 MODELS = {
     "challenge": {},

@@ -6,21 +6,28 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from tokenizers import Tokenizer
-from transformers import AutoTokenizer
 
 import bese
 from bese import cute
 from bese.cute.learning import learn
 from bese.tokenizers.cute import SPECIALS, CuteTokenizer
 from bese.tokenizers.cute_export import tokenizer_json
-from tests.cute import samples
+from tests.bese.cute import samples
+
+pytestmark = pytest.mark.slow
+
+
+def from_pretrained(folder):
+    from transformers import AutoTokenizer  # it takes seconds, also where no test is selected
+
+    return AutoTokenizer.from_pretrained(folder)
 
 
 @pytest.fixture(scope="module")
 def auto(tokenizer, tmp_path_factory):
     folder = tmp_path_factory.mktemp("export")
     cute.export(tokenizer, folder)
-    return AutoTokenizer.from_pretrained(folder)
+    return from_pretrained(folder)
 
 
 def assert_alike(auto, tokenizer, text):
@@ -62,7 +69,7 @@ def test_what_transformers_saves_again_loads_in_both(auto, tokenizer, tmp_path):
     auto(["a", "b = c"], padding=True, truncation=True, max_length=9)
     auto.save_pretrained(tmp_path)
     assert bese.load(tmp_path).to_bytes() == tokenizer.to_bytes()
-    assert_alike(AutoTokenizer.from_pretrained(tmp_path), tokenizer, "f('<|endoftext|>')")
+    assert_alike(from_pretrained(tmp_path), tokenizer, "f('<|endoftext|>')")
 
 
 def test_an_export_that_was_changed_is_not_taken_for_ours(built):

@@ -22,8 +22,8 @@ from bese.bpe.splitting import find_cuts, split
 from bese.bpe.states import followers
 from bese.bpe.words import WordEncoder
 from bese.tokenizers.bpe import BpeTokenizer
-from tests.tokenizers import naive
-from tests.tokenizers.samples import any_bytes, mixed_bytes, prose
+from tests.bese.bpe import naive
+from tests.bese.samples import any_bytes, mixed_bytes, prose
 
 LOSSY = lossy_alphabet()
 GATES = {"passes": gate_limits(60, 60), "queue": gate_limits(0, 0), "both": gate_limits(6, 3)}
@@ -56,6 +56,7 @@ def word_list(documents, cuts):
     return [data[start:end].tobytes() for start, end in pairwise(split(data, edges, cuts))]
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(any_merges(), narrow_documents)
 def test_all_engines_equal_plain_bpe_for_any_merges(merges, documents):
@@ -94,6 +95,7 @@ def test_each_kind_equals_plain_bpe(learned, kind, documents):
     assert tokenizer.encode_stream(documents).tolist() == ids
 
 
+@pytest.mark.slow
 @settings(max_examples=600)
 @given(st.lists(mixed_bytes | any_bytes.filter(bytes.isascii), max_size=3))
 def test_words_are_split_as_by_the_gpt2_pattern(documents):
@@ -153,6 +155,7 @@ def test_tokens_for_long_runs_fall_back_to_the_word_engine():
     assert tokenizer.encode("a" * (2**19 + 5)).tolist() == [57, 57, 41, 6]
 
 
+@pytest.mark.slow
 def test_the_last_of_65536_ids_is_usable():
     alphabet = replace(byte_alphabet(), split="none")
     pairs = [(left, right) for left in range(4, 260) for right in range(4, 260)]

@@ -21,15 +21,18 @@ from bese.data.building.screen import LeakIndex, Wording
 from bese.data.building.workspace import Workspace
 from bese.data.dataset import open_dataset
 from bese.data.prepare import prepare
-from tests.data.support import contents, jsonl, prose, texts_of, tokens_of, write
+from tests.bese.data.support import contents, jsonl, prose, texts_of, tokens_of, write
+from tests.commands import run_bese
 
 TRAIN, VAL = prose(120, seed=1), prose(10, seed=2)
 OPTIONS = [{}, {"easy_to_hard": True, "quality_filter": True, "train_tokens": 40_000}]
 
 
-def test_the_official_shard_is_reproduced(shared, tmp_path, command):
+def test_the_official_shard_is_reproduced(shared, tmp_path):
     model, text = shared / "challenge/fineweb_1024_bpe.model", shared / "web/val.jsonl.gz"
-    status, report = command("prepare", "--tokenizer", model, "--val", text, "--out", tmp_path)
+    status, report = run_bese(
+        "prepare", "--tokenizer", model, "--val", text, "--out", tmp_path
+    ).merged()
     assert status == 0 and "570,218" in report and "lossy" not in report
     name = "fineweb_val_000000.bin"
     assert (tmp_path / name).read_bytes() == (shared / "challenge" / name).read_bytes()
@@ -82,6 +85,7 @@ prepare.prepare(bese.load("bese288"), [train], [val], out, shard_tokens=9000)
 """
 
 
+@pytest.mark.slow
 def test_a_killed_run_is_unfinished_and_resumes(tok, corpus, tmp_path):
     out = tmp_path / "out"
     killed = subprocess.run([sys.executable, "-c", KILLED_RUN, *corpus[0], *corpus[1], out])
@@ -195,15 +199,15 @@ def test_output_inside_the_input_folder_is_no_input(tok, corpus, tmp_path):
     assert [prepare(*arguments).outcome for _ in range(2)] == ["made", "unchanged"]
 
 
-def test_leaks_are_left_out_and_counted(tok, corpus, tmp_path, command):
+def test_leaks_are_left_out_and_counted(tok, corpus, tmp_path):
     leaks = [VAL[0], VAL[1].upper(), "\n " + VAL[2].replace(" ", "\xa0\t"), VAL[3].replace(" ", "")]
     near = VAL[4] + "!"
     train = write(tmp_path / "leaky.jsonl", jsonl([*leaks, near, *TRAIN]))
     arguments = ("prepare", "--train", train, "--val", *corpus[1], "--out")
-    assert "leak check: 4 left out" in command(*arguments, tmp_path / "a")[1]
+    assert "leak check: 4 left out" in run_bese(*arguments, tmp_path / "a").out
     assert texts_of(tmp_path / "a", "train", tok) == [near, *TRAIN]
     assert texts_of(tmp_path / "a", "val", tok) == VAL
-    assert "leak check: not run" in command(*arguments, tmp_path / "b", "--no-leak-check")[1]
+    assert "leak check: not run" in run_bese(*arguments, tmp_path / "b", "--no-leak-check").out
     assert texts_of(tmp_path / "b", "train", tok)[:4] == leaks
 
 
@@ -274,13 +278,13 @@ def test_a_share_is_held_out_without_val(tok, tmp_path, monkeypatch, piped):
     ],
 )
 def test_a_mistake_gets_one_message_and_leaves_nothing(
-    corpus, tmp_path, monkeypatch, command, small_batches, arguments, message
+    corpus, tmp_path, monkeypatch, small_batches, arguments, message
 ):
     monkeypatch.chdir(tmp_path)
     write(tmp_path / "empty.txt", "")
     write(tmp_path / "one.txt", "A few words.")
     write(tmp_path / "cut.jsonl.gz", gzip.compress(jsonl(TRAIN))[:-100])
     write(tmp_path / "photo.jpg", b"\xff\xd8\xff\xe0\0\x10JFIF\0\1")
-    status, text = command("prepare", "--out", "new/out", *arguments.split())
+    status, text = run_bese("prepare", "--out", "new/out", *arguments.split()).merged()
     assert status == 1 and message in text and text.count("\n") == 1
     assert not (tmp_path / "new").exists()

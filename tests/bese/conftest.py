@@ -1,11 +1,29 @@
-import shlex
+import functools
+from pathlib import Path
 
 import pytest
 
 import bese
 from bese import cute
-from bese.cli import main
-from tests.cute.samples import code_folder
+from tests.bese.cute.samples import code_folder
+from tests.bese.samples import prose
+from tests.commands import bese_line
+
+
+@pytest.fixture(scope="session")
+def learned():
+    """`learned(kind, vocab_size)`: a tokenizer of made-up prose."""
+    return functools.cache(lambda kind, size=500: bese.learn(prose(200), kind, size))
+
+
+@pytest.fixture(scope="session")
+def gpt2_file():
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download("openai-community/gpt2", "tokenizer.json"))
+    except Exception as error:  # the client has many ways to say that it is offline
+        pytest.skip(f"cannot download GPT-2's tokenizer: {type(error).__name__}")
 
 
 @pytest.fixture(scope="session")
@@ -33,14 +51,8 @@ def cl100k(shared, monkeypatch):
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
-    """`run("cute build ...")` in a folder that holds code/: (status, out, err)."""
+def run(tmp_path, monkeypatch):
+    """`run("cute build ...")` in a folder that holds code/."""
     monkeypatch.chdir(tmp_path)
     code_folder("code")
-
-    def run(command):
-        with pytest.raises(SystemExit) as stop:
-            main(shlex.split(command))
-        return stop.value.code, *capsys.readouterr()
-
-    return run
+    return bese_line

@@ -1,36 +1,27 @@
 import json
 import os
 import re
-import shlex
 import shutil
 import subprocess
 import sys
-from io import BytesIO, TextIOWrapper
 from pathlib import Path
 
 import pytest
 
 import bese
-from bese.cli import main
-from tests.tokenizers.samples import prose
+from tests.bese.samples import prose
+from tests.commands import bese_line
 
 TEXT = "Two lines,\r\nand a tab:\t“é”\n"
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
-    """`run("encode a.txt")` in a folder that holds a.txt and b.jsonl: (status, out, err)."""
+def run(tmp_path, monkeypatch):
+    """`run("encode a.txt")` in a folder that holds a.txt and b.jsonl."""
     monkeypatch.chdir(tmp_path)
     Path("a.txt").write_bytes(TEXT.encode())
     Path("b.jsonl").write_text("".join(json.dumps({"body": text}) + "\n" for text in prose(20)))
-
-    def run(command, stdin=""):
-        monkeypatch.setattr(sys, "stdin", TextIOWrapper(BytesIO(stdin.encode())))
-        with pytest.raises(SystemExit) as stop:
-            main(shlex.split(command))
-        return stop.value.code, *capsys.readouterr()
-
-    return run
+    return bese_line
 
 
 def test_decode_undoes_encode(run):
@@ -59,7 +50,7 @@ def test_decode_reads_arrays_in_any_layout(run, ids):
 
 
 def test_the_teaching_page_shows_real_output(run):
-    page = (Path(__file__).parents[2] / "docs" / "bpe.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[3] / "docs" / "bpe.md").read_text(encoding="utf-8")
     sessions = re.findall(r'```console\n\$ echo "(.*?)" \| bese (.*?)\n(.*?)```', page, re.DOTALL)
     assert len(sessions) >= 3
     for text, command, shown in sessions:
@@ -88,6 +79,7 @@ def test_roundtrip_check_shows_the_first_change(run):
     assert out.startswith("a.txt, document 1, character 1: 'Two lines,\\r")
 
 
+@pytest.mark.slow
 def test_compare_measures_each_tokenizer(run):
     rows = json.loads(run("compare b.jsonl --field body --width 99 --json")[1])
     exact, lossy, *larger = rows
@@ -113,14 +105,13 @@ def test_out_writes_through_a_link_or_a_pipe_and_leaves_it_in_place(run):
         assert Path("pipe").is_fifo() and reader.read() == expected
 
 
-def test_users_text_cannot_steer_the_terminal(run, monkeypatch):
+def test_users_text_cannot_steer_the_terminal(run):
     name = "[red]\x1b[2J.json"
     shown = run(f"learn - --kind bytes --out '{name}' --show-merges --show-text 0:9", "\x1b[2J" * 2)
     outputs = [*shown[1:], run(f"compare a.txt --tokenizer '{name}'")[1]]
     outputs.append(run(f"info '{name}' --tokens")[1])
     ids = run("encode -", "\x1b[2J")[1]
-    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
-    outputs.append(run("decode -", ids)[1])
+    outputs.append(run("decode -", ids, terminal=True)[1])
     assert all("\x1b" not in output and "\\x1b" in output for output in outputs)
     assert "[red]" in outputs[2]
 
@@ -157,6 +148,7 @@ def test_a_mistake_gets_one_message_and_no_output(run, command, stdin, message):
     assert Path("a.txt").read_bytes() == TEXT.encode()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("user_cache", [True, False])
 def test_encode_works_where_the_package_cannot_be_written(tmp_path, user_cache):
     """A file in the place of each cache folder stops root too, which permissions would not."""

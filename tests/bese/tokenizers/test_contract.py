@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import bese
 from bese.alphabets.bese import fit_code_lengths, lossless_alphabet
-from tests.tokenizers.samples import HARD_CASES, any_bytes, prose
+from tests.bese.samples import HARD_CASES, any_bytes, prose
 
 LOSSLESS = ["bese288", "bese1024", "bese8192", "bese 2000", "bytes 500", "cute"]
 EVERY = [*LOSSLESS, "bese288-lossy", "classic 500", "sentencepiece 500"]
@@ -62,6 +62,7 @@ def test_lossy_kinds_say_so(tokenizer, restored):
     assert tokenizer.decode(tokenizer.encode('Say "Hi"!  É\n')) == restored
 
 
+@pytest.mark.slow
 @given(st.lists(st.integers(0, 60).map(lambda power: 2**power - 1), min_size=256, max_size=256))
 @settings(max_examples=20)
 def test_any_byte_counts_give_a_prefix_code_of_one_byte_a_word(counts):
@@ -87,6 +88,7 @@ def test_batch_stream_and_single_calls_agree(tokenizer, monkeypatch):
     assert tokenizer.token_bytes[tokenizer.bos_id] == 0
 
 
+@pytest.mark.slow
 @every
 def test_saving_and_pickling_keep_the_tokenizer(tokenizer, tmp_path):
     tokenizer.save(tmp_path / "saved")
@@ -125,6 +127,7 @@ def test_bad_arguments_get_clear_errors(tokenizer):
         tokenizer.encode_batch(["text"], threads=0)
 
 
+@pytest.mark.slow
 def test_loading_imports_nothing_heavy():
     script = (
         "import sys, bese; assert 'numpy' not in sys.modules; bese.load('bese288').to_bytes();"

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from bese import BeseError
 from bese.data.documents import read_documents
 from bese.data.reading.records import MAX_DOCUMENT_BYTES
-from tests.data.support import jsonl, prose, write
+from tests.bese.data.support import jsonl, prose, write
 
 TEXTS = ["One, two; three", 'She said "é日🙂"\nand\tleft.', "", " 007 ", "line\u2028break\x85"]
 PACKERS = {

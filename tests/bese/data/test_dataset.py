@@ -15,7 +15,8 @@ from bese import BeseError
 from bese.data import survey
 from bese.data.dataset import open_dataset
 from bese.data.prepare import prepare
-from tests.data.support import prose, sentencepiece_model, tokens_of, write, write_shard
+from tests.bese.data.support import prose, sentencepiece_model, tokens_of, write, write_shard
+from tests.commands import run_bese
 
 VAL, TRAIN = "fineweb_val_000000.bin", "fineweb_train_000001.bin"
 
@@ -78,11 +79,11 @@ def test_a_named_tokenizer_must_be_the_manifests(prepared, tok, tmp_path):
         open_dataset(prepared, other)
 
 
-def test_a_tokenizer_file_of_another_format_is_recognised(shared, corpus, tmp_path, command):
+def test_a_tokenizer_file_of_another_format_is_recognised(shared, corpus, tmp_path):
     published = shared / "published/tokenizer.json"
-    _, report = command(
+    _, report = run_bese(
         "prepare", "--tokenizer", published, "--train", *corpus[0], "--out", tmp_path
-    )
+    ).merged()
     assert "lossy" in report and not open_dataset(tmp_path, published).lossless
 
 

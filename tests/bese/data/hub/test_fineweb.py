@@ -21,8 +21,11 @@ from bese.data.hub.fineweb import CHALLENGE_REPOSITORY, prepare_dataset, prepare
 from bese.data.prepare import prepare
 from bese.data.settings import Handling, Learn, ShardSettings
 from bese.data.shards import shard_name
-from tests.data.hub_server import WINDOW
-from tests.data.support import contents, jsonl, prose, texts_of, tokens_of, write, write_shard
+from tests.bese.data.hub.server import WINDOW
+from tests.bese.data.support import contents, jsonl, prose, texts_of, tokens_of, write, write_shard
+from tests.commands import run_bese
+
+pytestmark = pytest.mark.slow  # the Hub libraries take seconds to import
 
 VAL, TRAIN = prose(20, seed=3), prose(150, seed=4)
 SHARD = 10_000
@@ -60,12 +63,12 @@ def notices(caplog, monkeypatch):
 
 
 def test_the_default_command_gets_through_a_redirect_with_no_size_and_a_rate_limit(
-    repo, tok, tmp_path, command, notices, monkeypatch
+    repo, tok, tmp_path, notices, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
     repo.repo = CHALLENGE_REPOSITORY
     repo.limit_once("HEAD .*source_manifest")
-    status, text = command("fineweb")
+    status, text = run_bese("fineweb").merged()
     assert status == 0 and "wrote data/fineweb" in text
     assert texts_of(tmp_path / "data/fineweb", "train", tok) == TRAIN
     assert any(request.startswith("GET /api/resolve-cache/") for request in repo.requests)
@@ -105,15 +108,15 @@ def test_only_the_shards_asked_for_are_fetched(repo, tmp_path):
     assert sum("train" in name for name, _ in repo.fetches) == 2
 
 
-def test_validation_is_the_first_50000_and_a_small_run_fetches_little(hub, tok, tmp_path, command):
+def test_validation_is_the_first_50000_and_a_small_run_fetches_little(hub, tok, tmp_path):
     head = [f"v{n}" for n in range(50_000)]
     head[7] = ""
     filler = jsonl([prose(1)[0] * 100]) * 1500
     path = write(hub.folder / challenge.DOCUMENTS, jsonl([*head, "V 49999", *TRAIN]) + filler)
-    status, text = command(
+    status, text = run_bese(
         *("fineweb", "--repo", hub.repo, "--out", tmp_path / "out", "--workers", 1),
         *("--train-tokens", "20K", "--no-check-counts", "--quality-filter"),
-    )
+    ).merged()
     assert status == 0 and "leak check: 1 left out" in text
     assert np.array_equal(tokens_of(tmp_path / "out", "val"), tok.encode_stream(head))
     train = texts_of(tmp_path / "out", "train", tok)
@@ -199,9 +202,9 @@ def test_a_rate_limit_is_waited_out_at_any_request(repo, tok, tmp_path, notices,
 @pytest.mark.parametrize(
     "request_", ["HEAD .*docs_selected.jsonl", "GET .*source_manifest", "GET .*docs_selected.jsonl"]
 )
-def test_a_rate_limit_that_never_lifts_gets_one_error(repo, tmp_path, command, request_):
+def test_a_rate_limit_that_never_lifts_gets_one_error(repo, tmp_path, request_):
     repo.limited = lambda request: re.search(request_, request)
-    status, text = command("fineweb", "--repo", repo.repo, "--out", tmp_path / "out")
+    status, text = run_bese("fineweb", "--repo", repo.repo, "--out", tmp_path / "out").merged()
     error = text.splitlines()[-1]
     assert status == 1 and re.match("error: .*429 Too Many Requests.* again", error)
     assert repo.now == 5 * (WINDOW + 1) and not (tmp_path / "out").exists()
@@ -241,12 +244,12 @@ def test_a_mirror_may_keep_every_file_in_git(repo, tok, tmp_path, source):
     assert texts_of(tmp_path / "out", "train", tok) == TRAIN
 
 
-def test_a_learned_folder_has_the_shards_asked_for_and_can_be_moved(repo, tmp_path, command):
+def test_a_learned_folder_has_the_shards_asked_for_and_can_be_moved(repo, tmp_path):
     made, moved = tmp_path / "made", tmp_path / "moved"
-    status, _ = command(
+    status, _ = run_bese(
         *("fineweb", "--repo", repo.repo, "--out", made, "--learn", "sentencepiece"),
         *("--vocab-size", 320, "--train-shards", 5, "--shard-tokens", "5K"),
-    )
+    ).merged()
     assert status == 0
     fingerprint = open_dataset(made).fingerprint
     made.rename(moved)
@@ -357,7 +360,7 @@ def test_a_dataset_whose_rate_limit_never_lifts_gets_one_error(dataset, tok, tmp
         ("--dataset someone/data --learn words", "kind 'words' is unknown"),
     ],
 )
-def test_mistakes_get_one_message(dataset, tmp_path, command, arguments, message):
-    status, text = command("fineweb", "--out", tmp_path / "out", *arguments.split())
+def test_mistakes_get_one_message(dataset, tmp_path, arguments, message):
+    status, text = run_bese("fineweb", "--out", tmp_path / "out", *arguments.split()).merged()
     assert status == 1 and message in text and text.count("\n") == 1
     assert not (tmp_path / "out").exists()

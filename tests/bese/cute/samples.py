@@ -23,6 +23,30 @@ HARD_TEXTS = [
     "   \n\t",
     "",
 ]
+NOISE = "q7Zk3XvB9mWd2LrT8yHc5NpF4sJg6AeU1oKiQ0wRxVbMzYt"
+# Made up, and written in two pieces so that no scanner takes this file for a leak.
+KEYS = [
+    ("AWS", "AKIA" + NOISE[:16].upper()),
+    ("AWS", "aws_secret_access_key = " + NOISE[:40]),
+    ("AWS", '"SecretAccessKey": "' + NOISE[:40]),
+    ("AWS", 'AWS_SECRET_KEY: &str =\n    String::from("' + NOISE[:40]),
+    ("OpenAI", "sk-" + NOISE),
+    ("OpenAI", "key%3Dsk-" + NOISE),
+    ("OpenAI", "sk-my-app-" + NOISE[:20] + "T3Blb" + "kFJ" + NOISE[20:40]),
+    ("Slack", "hooks.slack.com/" + "triggers/T012/345678/" + NOISE[:32]),
+    ("Google", "ya29" + ".c." + NOISE),
+    ("Google", "1//" + "0g" + NOISE),
+    ("JWT", "eyJhbGc" + f'iOiJIUzI1NiJ9" +\n ".{NOISE}'),
+    ("OpenAI", "sk-proj-" + "a_b-" + NOISE),
+    ("Anthropic", "sk-ant-" + "api03-" + NOISE),
+    ("GitHub", "ghp_" + NOISE[:36]),
+    ("GitHub", "github_pat_" + NOISE),
+    ("Slack", "xoxb-" + "1234567890-" + NOISE[:24]),
+    ("Google", "AIza" + NOISE[:35]),
+    ("JWT", "eyJ4NXQiOiJIUzI1NiJ9" + ".eyJzdWIiOiIxIn0." + NOISE),
+    ("PEM private key", "-----BEGIN " + "PRIVATE KEY-----"),
+    ("PEM private key", "-----BEGIN OPENSSH " + "PRIVATE KEY-----"),
+]
 # Few letters, so that anchors overlap, nest and touch.
 FRAGMENTS = ["a", "b", "ab", "A", "B", "AB", "Ab", "_", "1", "=", "==", ".", " ", "\n", "é", "\0"]
 narrow_text = st.lists(st.sampled_from(FRAGMENTS), max_size=25).map("".join)

@@ -8,8 +8,8 @@ from bese.alphabets.bytewise import byte_alphabet
 from bese.bpe import counting, learner
 from bese.bpe.spelling import spell_words
 from bese.tokenizers import learning
-from tests.tokenizers import naive
-from tests.tokenizers.samples import mixed_bytes, prose
+from tests.bese.bpe import naive
+from tests.bese.samples import mixed_bytes, prose
 
 BYTES = byte_alphabet()
 A, B = 4 + ord("a"), 4 + ord("b")
@@ -70,6 +70,7 @@ def test_order_and_batching_do_not_change_the_file(learned, kind, monkeypatch):
     assert bese.learn(reversed(prose(200)), kind, 500).to_bytes() == blob
 
 
+@pytest.mark.slow
 def test_the_largest_vocabulary():
     data = np.random.default_rng(0).bytes(120_000)
     documents = [data[start : start + 200] for start in range(0, len(data), 200)]

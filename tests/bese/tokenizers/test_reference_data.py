@@ -31,6 +31,7 @@ def test_the_default_tokenizer_restores_web_text_at_183_bytes_a_hundred_tokens(v
     assert len(text) / len(ids) >= 1.83
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "kind", "size"),
     [

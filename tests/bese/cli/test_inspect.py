@@ -5,9 +5,10 @@ import json
 import pytest
 import tiktoken
 
-from tests.cute.samples import code
+from tests.bese.cute.samples import code
 
 
+@pytest.mark.slow
 def test_info_and_roundtrip_check(run, built):
     facts = json.loads(run(f"info {built} --json --tokens")[1])
     assert (facts["kind"], facts["anchors"], facts["merges"]) == ("cute", 20, 420)
@@ -17,6 +18,7 @@ def test_info_and_roundtrip_check(run, built):
     assert (status, out.split(".")[0]) == (0, "30 of 30 documents restored")
 
 
+@pytest.mark.slow
 def test_compare_takes_peers(run, built, cl100k):
     names = [built, f"hf:{built}", f"hf:{built}/tokenizer.json", "tiktoken:cl100k"]
     out = run("compare code --json " + " ".join(f"--tokenizer {name}" for name in names))[1]
@@ -27,6 +29,7 @@ def test_compare_takes_peers(run, built, cl100k):
     assert peer["vocab_size"] == cl100k.n_vocab
 
 
+@pytest.mark.slow
 def test_a_peer_that_changes_the_text_is_marked_lossy(run, built, tmp_path):
     content = json.loads((built / "tokenizer.json").read_bytes())
     content["normalizer"]["normalizers"].insert(0, {"type": "Lowercase"})
@@ -35,6 +38,7 @@ def test_a_peer_that_changes_the_text_is_marked_lossy(run, built, tmp_path):
     assert "hf:lower.json (lossy)" in out and " 0/30" in out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "message"),
     [
