@@ -1,160 +1,182 @@
 """Joining our sources into one module that holds only what its entry point reaches.
 
-Bundled modules import project code only as `from x.y import name` at their top, and no two of
-them give one name different meanings. Breaking either rule is an error here.
+sources reads the files, scopes finds their variables, reach chooses the statements, order arranges
+them and naming settles clashes. Here they are copied as written, but for imports and those names.
 """
 
-import ast
-import importlib.util
+import re
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from functools import cache
+from itertools import groupby
 from pathlib import Path
 
-OUR_PACKAGES = ("bese", "model")
+from model.submit.naming import UNBOUND, Naming, Outside, Symbol
+from model.submit.order import RunOrder
+from model.submit.reach import Reach
+from model.submit.scopes import Definition, ImportSite, Statement, Use, Variable
+from model.submit.sources import Import, Project, Source, Span
+
+SAVED = "_saved"  # holds the value of a name while another module's definition borrows it
 
 
-def is_ours(module: str | None) -> bool:
-    return module is None or module.partition(".")[0] in OUR_PACKAGES
+def clause(found: Import, name: str) -> str:
+    is_plain = name == found.binds and found.alias in (None, found.name)
+    return found.name if is_plain else f"{found.name} as {name}"
 
 
-@dataclass(frozen=True)
-class Import:
-    """`from origin import name as alias`, or `import name as alias` if origin is empty."""
-
-    origin: str
-    name: str
-    alias: str | None
-
-    @property
-    def binds(self) -> str:
-        return self.alias or self.name.partition(".")[0]
-
-    @property
-    def clause(self) -> str:
-        return f"{self.name} as {self.alias}" if self.alias else self.name
+def import_line(found: Import, name: str) -> str:
+    if found.origin:
+        return f"from {found.origin} import {clause(found, name)}"
+    if "." in found.name and not found.alias and name != found.binds:
+        return f'{name} = __import__("{found.name}")'
+    return f"import {clause(found, name)}"
 
 
-@dataclass
-class Source:
-    module: str
-    lines: list[str]
-    summary: str
-    imports: dict[str, Import] = field(default_factory=dict)
-    definitions: dict[str, ast.stmt] = field(default_factory=dict)
-
-    def text_of(self, node: ast.stmt) -> str:
-        """A definition as written, with its decorators and the comment above it."""
-        start = min(part.lineno for part in [node, *getattr(node, "decorator_list", [])]) - 1
-        while start and self.lines[start - 1].startswith("#"):
-            start -= 1
-        return "\n".join(self.lines[start : node.end_lineno])
+def edited(source: Source, span: Span, edits: dict[Span, str]) -> str:
+    """An edit inside an earlier one is passed over."""
+    parts, (position, stop) = [], span
+    for start, end in sorted(edits, key=lambda each: (each[0], each[0] < each[1], -each[1])):
+        if position <= start and end <= stop:
+            parts += [source.text[position:start].decode(), edits[start, end]]
+            position = end
+    return "".join([*parts, source.text[position:stop].decode()])
 
 
-def imports_in(node: ast.AST) -> list[Import]:
-    if isinstance(node, ast.Import | ast.ImportFrom):
-        origin = (node.module or "bese") if isinstance(node, ast.ImportFrom) else ""
-        return [Import(origin, alias.name, alias.asname) for alias in node.names]
-    return []
+def with_comments(statement: Statement) -> Span:
+    """Those on the lines just above it, and at the end of its last line."""
+    source, body = statement.source, statement.source.tree.body
+    start, end = source.span(statement.node)
+    place = body.index(statement.node)
+    above = source.text[source.span(body[place - 1])[1] if place else 0 : start]
+    before = re.search(rb"(?m)(^#.*\n)*\Z", above)
+    after = re.compile(rb"([ \t]*#.*)?").match(source.text, end)
+    return start - len(before[0] if before else b""), after.end() if after else end
 
 
-def names_in(node: ast.AST) -> Iterator[str]:
-    return (part.id for part in ast.walk(node) if isinstance(part, ast.Name))
+class Writer:
+    def __init__(self, reach: Reach, order: RunOrder, naming: Naming) -> None:
+        self.reach, self.order, self.naming = reach, order, naming
+        self.at_top: set[tuple[Import, str]] = set()
+        self.acted = False  # a statement may have prepared for a library, as by setting a variable
 
+    def can_move_up(self, found: Import, variable: Variable) -> bool:
+        known = sys.stdlib_module_names | {each.library for each, _ in self.at_top}
+        shared = isinstance(self.naming.symbol(variable), Outside)
+        return shared and (found.library in known or not self.acted)
 
-def read_source(module: str) -> Source:
-    spec = importlib.util.find_spec(module)
-    assert spec is not None and spec.origin is not None
-    text = Path(spec.origin).read_text(encoding="utf-8")
-    tree = ast.parse(text)
-    source = Source(module, text.split("\n"), ast.get_docstring(tree) or "")
-    for node in tree.body[bool(source.summary) :]:
-        if found := imports_in(node):
-            source.imports |= {each.binds: each for each in found}
-        elif isinstance(node, ast.FunctionDef | ast.ClassDef):
-            source.definitions[node.name] = node
-        elif isinstance(node, ast.Assign | ast.AnnAssign):
-            for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
-                source.definitions |= dict.fromkeys(names_in(target), node)
+    def imports(self, statement: Statement, site: ImportSite) -> Iterator[str]:
+        """What is left of an import where it stood."""
+        for found, variable in site.names:
+            if variable not in self.reach.named:
+                continue
+            name = self.naming.of(variable)
+            if self.reach.project.owns(found):
+                original = self.reach.imported(found, statement)
+                if isinstance(original, Variable) and self.naming.symbol(variable) is variable:
+                    yield f"{name} = {self.naming.of(original)}"
+            elif site.node is statement.node and self.can_move_up(found, variable):
+                self.at_top.add((found, name))
+            else:
+                yield import_line(found, name)
+
+    def respelt(self, source: Source, use: Use) -> dict[Span, str]:
+        variable, length = self.reach.targets[use]
+        name, written = self.naming.of(variable), ".".join(use.path[:length])
+        if name == written:
+            return {}
+        span = use.spans[length - 1]
+        if use.fixed or re.sub(rb"[\s\\()]", b"", source.text[slice(*span)]) != written.encode():
+            cause = f"{written} is spelt {name} there, and cannot be respelt in this place"
+            raise source.error(use.node, cause, "Give its value a local name first, and use that.")
+        if use.stores and 1 < length == len(use.path) and use.scope.kind != "module":
+            name = f'globals()["{name}"]'
+        return {span: name}
+
+    def borrowed(self, source: Source, node: Definition, name: str) -> Iterator[tuple[int, str]]:
+        """Lines around a definition whose name is taken. It keeps its own `__name__`."""
+        own, new_line = node.name, "\n" + self.indent(source, node)
+        start, end = source.span(node)[0], source.line_starts[node.end_lineno or 1] - 1
+        if self.naming.owners.get(own, UNBOUND) == UNBOUND:
+            yield end, f"{new_line}{name} = {own}{new_line}del {own}"
         else:
-            raise RuntimeError(f"{module}, line {node.lineno}: only definitions can be bundled")
-    return source
+            yield start, f'{SAVED} = globals().get("{own}"){new_line}'
+            yield end, f"{new_line}{name}, {own} = {own}, {SAVED}"
 
+    @staticmethod
+    def indent(source: Source, node: Definition) -> str:
+        start = source.line_starts[node.lineno - 1]
+        return source.text[start : start + node.col_offset].decode()
 
-class Bundle:
-    def __init__(self) -> None:
-        self.sources: dict[str, Source] = {}
-        self.meanings: dict[str, Import | str] = {}  # an outside import, or the defining module
+    def text(self, statement: Statement) -> str:
+        source, edits = statement.source, defaultdict(str, statement.edits)
+        if statement.node not in source.tree.body:
+            variable = self.reach.module(source.module).top.variables["__name__"]
+            return f'{self.naming.of(variable)} = "{source.module}"'
+        for site in statement.sites:
+            lines = list(self.imports(statement, site))
+            if site.node is statement.node:
+                return "\n".join(lines)
+            if any(self.reach.project.owns(f) or not v.local for f, v in site.names):
+                edits[source.span(site.node)] = "; ".join(lines) or "pass"
+        for use in statement.uses:
+            edits |= self.respelt(source, use)
+        for span in statement.postponed:
+            code = edited(source, span, edits)
+            edits[span] = ascii(f"({code})" if "\n" in code else code)
+        start, end = with_comments(statement)
+        for node, variable in statement.definitions:
+            if (name := self.naming.of(variable)) != node.name:
+                if variable.shared and (statement, None) not in variable.bindings:
+                    cause = f"another module also has a {node.name}"
+                    raise source.error(node, cause, "Give it another name.")
+                for place, lines_around in self.borrowed(source, node, name):
+                    edits[place, place] += lines_around
+                    end = max(end, place)
+        self.acted |= self.order.disturbs(statement)
+        return edited(source, (start, end), edits)
 
-    def source(self, module: str) -> Source:
-        if module not in self.sources:
-            self.sources[module] = read_source(module)
-        return self.sources[module]
-
-    def reach(self, module: str, name: str) -> None:
-        source = self.source(module)
-        imported = source.imports.get(name)
-        if imported and is_ours(imported.origin or imported.name):
-            if imported.alias or name not in self.source(imported.origin or "bese").definitions:
-                raise RuntimeError(f"{module} must import {name} from the module that defines it")
-            self.reach(imported.origin, name)
-        elif imported or name in source.definitions:
-            meaning = imported or module
-            if name in self.meanings:
-                if self.meanings[name] != meaning:
-                    raise RuntimeError(f"{name} is both {self.meanings[name]} and {meaning}")
-                return
-            self.meanings[name] = meaning
-            if not imported:
-                self.reach_within(module, source.definitions[name])
-
-    def reach_within(self, module: str, node: ast.stmt) -> None:
-        inner = [found for part in ast.walk(node) for found in imports_in(part)]
-        if any(is_ours(found.origin or found.name) for found in inner):
-            raise RuntimeError(f"{module}, line {node.lineno}: import project code at the top")
-        for name in names_in(node):
-            self.reach(module, name)
-
-    def ordered(self, module: str, placed: list[str]) -> list[str]:
-        """`placed`, extended so that each module follows those that it imports."""
-        if module in self.sources and module not in placed:
-            for imported in self.sources[module].imports.values():
-                self.ordered(imported.origin, placed)
-            placed.append(module)
-        return placed
+    def sections(self) -> Iterator[str]:
+        written = [(each, text) for each in self.order.statements if (text := self.text(each))]
+        for source, group in groupby(written, lambda pair: pair[0].source):
+            heading = [f"{'=' * 8} {source.module}", *(source.summary or "").splitlines()]
+            section, after_short = "".join(f"# {line}".rstrip() + "\n" for line in heading), True
+            for statement, text in group:
+                short = not hasattr(statement.node, "body")
+                section += ("" if short and after_short else "\n\n") + text + "\n"
+                after_short = short
+            yield section
 
     def import_lines(self) -> str:
+        clauses, lines = defaultdict(set), set()
+        for found, name in self.at_top:
+            if found.origin:
+                clauses[found.origin].add(clause(found, name))
+            else:
+                lines.add((False, found.name, import_line(found, name)))
+        lines |= {(True, o, f"from {o} import {', '.join(sorted(c))}") for o, c in clauses.items()}
         blocks: list[list[str]] = [[], []]  # the standard library, then the rest
-        outside = [each for each in self.meanings.values() if isinstance(each, Import)]
-        for origin in sorted({each.origin for each in outside}):
-            found = sorted((e for e in outside if e.origin == origin), key=lambda e: e.name)
-            lines = [(e.name, f"import {e.clause}") for e in found]
-            if origin:
-                lines = [(origin, f"from {origin} import {', '.join(e.clause for e in found)}")]
-            for package, line in lines:
-                blocks[package.partition(".")[0] not in sys.stdlib_module_names].append(line)
+        for _, module, line in sorted(lines):
+            blocks[module.partition(".")[0] not in sys.stdlib_module_names].append(line)
         return "\n\n".join("\n".join(block) for block in blocks)
-
-    def section(self, module: str) -> str:
-        source = self.sources[module]
-        kept = [node for n, node in source.definitions.items() if self.meanings.get(n) == module]
-        if not kept:
-            return ""
-        heading = [f"{'=' * 8} {module}", *source.summary.splitlines()]
-        text = "".join(f"# {line}".rstrip() + "\n" for line in heading)
-        after_constant = True
-        for node in dict.fromkeys(kept):
-            constant = isinstance(node, ast.Assign | ast.AnnAssign)
-            text += ("" if constant and after_constant else "\n\n") + source.text_of(node) + "\n"
-            after_constant = constant
-        return text
 
 
 @cache
-def bundle(module: str, entry: str) -> tuple[str, str]:
-    """The outside imports and the definitions that `module.entry` needs, as source text."""
-    found = Bundle()
-    found.reach(module, entry)
-    sections = [found.section(name) for name in found.ordered(module, [])]
-    return found.import_lines(), "\n\n".join(filter(None, sections))
+def bundle(
+    root: Path, module: str, entry: str, own: tuple[str, ...] = (), needs: tuple[Import, ...] = ()
+) -> tuple[str, str]:
+    """The outside imports and the statements that `module.entry` needs, as source text.
+
+    The rest of the script calls `entry`, defines the names in `own`, and uses the imports `needs`.
+    """
+    reach = Reach(Project(root))
+    start = reach.gather(module, entry)
+    order = RunOrder(reach, module)
+    taken: dict[str, Symbol | str] = dict.fromkeys((*own, SAVED, "__name__"), "the script")
+    taken |= {found.binds: Outside(found.binds, found.target) for found in needs}
+    taken |= {entry: start, "globals": UNBOUND}
+    writer = Writer(reach, order, Naming(reach, order, taken))
+    writer.at_top |= {(found, found.binds) for found in needs}
+    code = "\n\n".join(writer.sections())
+    return writer.import_lines(), code

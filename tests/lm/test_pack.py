@@ -10,7 +10,6 @@ import pytest
 
 from bese.errors import BeseError
 from model.settings import format_config
-from model.submit import bundle
 from model.submit.script import build_script, script_config
 from tests.lm.support import bese_lm, finish, result_of, sets, start, tiny_config, torchrun
 
@@ -181,22 +180,3 @@ def test_names_stay_text(run, tmp_path):
     entry, readme = (tmp_path / "submission.json").read_text(), (tmp_path / "README.md").read_text()
     assert json.loads(entry)["author"] == name and json.loads(entry)["val_bpb_std"] is None
     assert not any(markup in readme for markup in ("<b>", "[x](y)", "\n# heading"))
-
-
-@pytest.mark.parametrize(
-    ("other", "message"),
-    [
-        ("LIMIT = 2\ndef helper(): return LIMIT", "LIMIT is both"),
-        ("def helper():\n    import bese.errors", "import project code at the top"),
-        ("print()\ndef helper(): ...", "only definitions"),
-    ],
-)
-def test_the_bundler_refuses_what_it_would_get_wrong(tmp_path, monkeypatch, other, message):
-    (tmp_path / "first.py").write_text(
-        "from second import helper\nLIMIT = 1\ndef main(): return helper() + LIMIT"
-    )
-    (tmp_path / "second.py").write_text(other)
-    monkeypatch.setattr(bundle, "OUR_PACKAGES", ("bese", "first", "second"))
-    monkeypatch.syspath_prepend(tmp_path)
-    with pytest.raises(RuntimeError, match=message):
-        bundle.bundle("first", "main")
