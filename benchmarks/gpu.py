@@ -27,7 +27,7 @@ from model.export.budget import fit_model
 from model.export.gptq import CalibratedRounding
 from model.export.modelfile import TrainedModel, decode_model
 from model.nn.gpt import token_flops
-from model.nn.ngram import NO_FOLLOWER, NgramTable
+from model.nn.ngram import NgramTable
 from model.recipes import CONFIG_FOLDER, load_config
 from model.settings import Settings
 from model.submit.script import build_script
@@ -85,8 +85,7 @@ def trainer_of(config: Config, world: World, compiled: bool) -> Trainer:
 
 def model_of(config: Config, trainer: Trainer) -> TrainedModel:
     weights = {name: weight.detach().cpu() for name, weight in trainer.weights.items()}
-    none = torch.zeros(0, dtype=torch.int64)
-    table = NgramTable(torch.full((config.model.vocab_size,), NO_FOLLOWER), none, none)
+    table = NgramTable.empty(config.model.vocab_size)
     return TrainedModel(config.model, config.eval, True, weights, table, b"")
 
 
@@ -124,7 +123,9 @@ def differences(config: Config, world: World, compiled: bool) -> dict[str, tuple
     calibrator = Calibrator(fast.model, world)
     calibrator.add(world.send(batch), True)
     gptq = config.export.method == "gptq"
-    rounding = CalibratedRounding(model.weights, calibrator.total()) if gptq else None
+    rounding = (
+        CalibratedRounding(model.weights, model.declared, calibrator.total()) if gptq else None
+    )
     budget = sum(weight.numel() for weight in model.weights.values())
     blob, _ = fit_model(model, replace(config.export, coder="lzma"), budget, rounding)
     stream = made_up(config, 4 * config.model.seq_len, config.model.seq_len)
@@ -163,8 +164,9 @@ def time_recipe(name: str, config: Config, world: World, small: bool) -> None:
         data = made_up_data(config, *sizes, Path(scratch))
         script = build_script(config, data.tokenizer)
         run = Run(config, data, script, RunFolder(Path(scratch, "run")), world, [])
-        found = Rehearsal(run).foretell(resume=False)
-    for line in run.selection.report:
+        rehearsal = Rehearsal(run)
+        found = rehearsal.foretell(resume=False)
+    for line in rehearsal.setup.selection.report:
         print(f"{name}: {line}")
     for phase, seconds in found.step_seconds.items():
         speed, recurrent = config.train.batch_tokens / seconds, phase == "recurrent"

@@ -17,7 +17,7 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import mean, stdev
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -27,15 +27,17 @@ from bese.data.normalize import normalizer
 from bese.data.prepare import prepare
 from model.evaluate.predictor import Predictor
 from model.export.budget import fit_model, plan_size
-from model.export.gptq import CalibratedRounding, Calibration
+from model.export.gptq import CalibratedRounding
 from model.export.modelfile import TrainedModel, decode_model
-from model.nn.gpt import MATRIX_NAMES
+from model.nn.weights import Role
 from model.recipes import CONFIG_FOLDER, load_config
 from model.settings import Settings
 from model.submit.script import build_script
 from model.train.folder import RunFolder
 from model.train.run import Run
+from model.train.setup import Setup
 from model.train.startup import open_training_data
+from model.train.training import Trained, train_stage
 from model.world import World
 
 HELD_OUT = 70
@@ -62,6 +64,11 @@ def mark_capitals(text: str) -> str:
     The marker is the newline, a single symbol that the normalised text never uses.
     """
     return re.sub(r"(?<![A-Za-z])[A-Z]{2,}(?![A-Za-z])", lambda word: "\n" + word[0].lower(), text)
+
+
+class Stopped(NamedTuple):
+    setup: Setup
+    trained: Trained
 
 
 class Bench:
@@ -98,7 +105,7 @@ class Bench:
                 prepare(tokenizer, train, val, folder, workers=1)
         return folder
 
-    def train(self, shards: Path, seed: int, settings: Settings) -> Run:
+    def train(self, shards: Path, seed: int, settings: Settings) -> Stopped:
         """Stops before export, and returns the run with its weights."""
         torch.compiler.reset()
         quiet = {"train.seed": seed, "train.val_every": 0, "train.checkpoint_every": 0}
@@ -106,45 +113,45 @@ class Bench:
         config, data = open_training_data(asked, shards)
         with TemporaryDirectory() as scratch, ExitStack() as held:
             script = build_script(config, data.tokenizer)
-            run = Run(config, data, script, RunFolder(Path(scratch)), World(), [])
-            run.trainer = run.build_trainer()
-            run.train(False, held)
-        return run
+            setup = Run(config, data, script, RunFolder(Path(scratch)), World(), []).set_up()
+            return Stopped(setup, train_stage(setup, False, held))
 
-    def bpb(self, run: Run, model: TrainedModel | None = None, **scoring: Any) -> float:
+    def bpb(self, run: Stopped, model: TrainedModel | None = None, **scoring: Any) -> float:
         """By document with no adaptation, over the bytes of the text before any marking."""
-        model = model or run.snapshot(run.trainer.average)
+        model = model or run.trained.model
         settings = replace(replace(model.scoring, memory=0.0, ttt_rank=0), **scoring)
-        score = run.scorer.final(Predictor(replace(model, scoring=settings), run.world.device))[1]
+        score = run.setup.scorer.final(
+            Predictor(replace(model, scoring=settings), run.setup.world.device)
+        )[1]
         return replace(score, bytes=self.val_bytes).bpb
 
-    def export(self, run: Run, seed: int) -> None:
+    def export(self, run: Stopped, seed: int) -> None:
         """Loss against the unrounded model, at the size where nearest rounding has 3.6 bits."""
-        model, exact = run.snapshot(run.trainer.average), self.bpb(run)
-        plain = replace(run.config.export, method="nearest", coder="lzma")
-        config = replace(run.config, export=plain)
+        model, exact = run.trained.model, self.bpb(run)
+        plain = replace(run.setup.config.export, method="nearest", coder="lzma")
+        config = replace(run.setup.config, export=plain)
         sizes = range(1000, 10**6, 1000)
         budget = next(n for n in sizes if plan_size(config, model.tokenizer, n).bits >= 3.6)
         for name, coder, rounding in (
             ("nearest, LZMA", "lzma", None),
-            ("GPTQ, LZMA, equal steps", "lzma", unshared(model, run.calibration)),
+            ("GPTQ, LZMA, equal steps", "lzma", unshared(run.trained)),
             (
                 "GPTQ, LZMA, bits shared out",
                 "lzma",
-                CalibratedRounding(model.weights, run.calibration),
+                run.trained.rounding(),
             ),
             (
                 "GPTQ, ANS, bits shared out",
                 "ans",
-                CalibratedRounding(model.weights, run.calibration),
+                run.trained.rounding(),
             ),
         ):
             blob, _ = fit_model(model, replace(plain, coder=coder), budget, rounding)
             lost = self.bpb(run, decode_model(blob, name)) - exact
             self.note("export", name, seed, bpb=lost, bytes=len(blob))
 
-    def scoring(self, run: Run, seed: int) -> None:
-        full = run.config.eval
+    def scoring(self, run: Stopped, seed: int) -> None:
+        full = run.setup.config.eval
         variants: dict[str, dict[str, Any]] = {
             "sliding window": {"by_document": False},
             "by document": {},
@@ -173,12 +180,13 @@ def spread(values: list[float], sign: str) -> str:
     return f"{mean(values):{sign}.4f}{deviation}" if values else ""
 
 
-def unshared(model: TrainedModel, calibration: Calibration) -> CalibratedRounding:
+def unshared(trained: Trained) -> CalibratedRounding:
     """GPTQ alone: each row's scale follows its own size, as in nearest rounding."""
-    rounding = CalibratedRounding(model.weights, calibration)
+    model, rounding = trained.model, trained.rounding()
+    assert rounding is not None
     for name in rounding.sizes:
         size = model.weights[name].square().mean(-1, keepdim=True).sqrt()
-        rounding.sizes[name] = size if name in MATRIX_NAMES else size / 4
+        rounding.sizes[name] = size if model.declared[name].role is Role.MATRIX else size / 4
     return rounding
 
 
@@ -211,7 +219,7 @@ def main() -> None:
                 bench.note(
                     "vocabulary, with the memory tilt", name, seed, bpb=bench.bpb(run, memory=1.0)
                 )
-                bench.note("vocabulary", name, seed, bpb=bench.bpb(run), steps=run.position.step)
+                bench.note("vocabulary", name, seed, bpb=bench.bpb(run), steps=run.trained.steps)
     print(bench.table())
 
 

@@ -82,7 +82,7 @@ def export() -> None:
     model = replace(model_of(config, trainer), tokenizer=tokenizer)
     budget = config.export.model_budget(len(build_script(config, tokenizer)))
     began = time.perf_counter()
-    rounding = CalibratedRounding(model.weights, calibrator.total())
+    rounding = CalibratedRounding(model.weights, model.declared, calibrator.total())
     blob, _ = fit_model(model, config.export, budget, rounding)
     seconds, archive = time.perf_counter() - began, MODEL_FORMAT.unpack(blob, "the export")
     entropy = stored = 0.0

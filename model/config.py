@@ -58,8 +58,11 @@ class ModelConfig(Section):
     heads: int = setting(8, 1)
     kv_heads: int = setting(4, 1)
     mlp_mult: float = setting(3.0, 0, 64)
+    activation: str = "leaky_relu_squared"
     mlp_leak: float = setting(0.5, 0, 1)
     rope_dims: int = setting(16, 2)
+    rope_base: float = setting(10_000.0, 1)
+    logit_cap: float = setting(30.0, 0, 1e30)
     q_gain: float = setting(5.0, 0)
     bigram_rows: int = setting(2048, 0, 2**24)
     bigram_width: int = setting(128, 1, 2**16)
@@ -128,6 +131,7 @@ class TrainConfig(Section):
     polar_express: bool = False
     adam_beta2: float = setting(0.95, 0, 0.999999)
     grad_clip: float = setting(0.3, 0)
+    warmup_steps: int = setting(0, 0)
     warmdown_steps: int = setting(5000, 0)
     warmdown_share: float = setting(1.0, 0, 1)
     min_rate: float = setting(0.0, 0, 1)

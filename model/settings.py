@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from bese.errors import BeseError
+from bese.text_files import read_text_file
 from model.config import Config
 
 Settings = dict[str, Any]  # by dotted name, such as "train.seed"
@@ -117,18 +118,6 @@ def parse_config(text: str, source: str) -> Settings:
     for key in settings:
         default_of(key, source)
     return settings
-
-
-def decode_text(raw: bytes, errors: str = "strict") -> str:
-    """As editors save it: UTF-8 with or without a byte-order mark, or UTF-16."""
-    return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors)
-
-
-def read_text_file(path: Path) -> str:
-    try:
-        return decode_text(path.read_bytes())
-    except UnicodeDecodeError as error:
-        raise BeseError(f"{path}: byte {error.start} is not text. Save it as UTF-8.") from None
 
 
 def read_config(path: Path) -> Settings:

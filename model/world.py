@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from bese.errors import BeseError, describe_error
+from bese.errors import BeseError, cause_of
 
 Outcome = TypeVar("Outcome")
 
@@ -90,7 +90,7 @@ class World:
         try:
             outcome = action()
         except (BeseError, OSError) as error:
-            message = describe_error(error).removeprefix("error: ")
+            message = cause_of(error)
         for found in self.gather(message):
             if found:
                 raise BeseError(found)

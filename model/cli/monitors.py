@@ -61,8 +61,6 @@ class TerminalMonitor(Monitor):
         self.task: TaskID | None = None
 
     def line(self, text: str) -> None:
-        if text.startswith(("finished", "stopped")):
-            self.bar.stop()
         self.console.print(text)
 
     def step(self, step: int, loss: float, progress: float) -> None:
@@ -70,6 +68,9 @@ class TerminalMonitor(Monitor):
             self.task = self.bar.add_task("", total=1.0)
             self.bar.start()
         self.bar.update(self.task, completed=progress, description=f"step {step}  loss {loss:.3f}")
+
+    def steps_ended(self) -> None:
+        self.bar.stop()
 
     def close(self) -> None:
         self.bar.stop()

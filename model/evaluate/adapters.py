@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from model.nn.gpt import Sites
+from model.nn.network import Network, Sites
+from model.nn.parts import Product
 
-ADAPTED_SITES = ("qkv", "w_up", "head")
 ADAM_BETAS = (0.9, 0.99)
 # Large enough that a gradient of mere rounding noise moves nothing.
 ADAM_EPSILON = 1e-4
@@ -26,16 +26,18 @@ def fixed_signs(inputs: int, rank: int, salt: int) -> Tensor:
 class Adapters:
     """Each adapted product gains x @ down @ up. `down` is fixed; each row learns its own `up`."""
 
-    def __init__(self, sites: Sites, like: Tensor, rows: int, rank: int, rate: float) -> None:
-        """`like` is a hidden vector: it gives the width, the number format and the device."""
+    def __init__(self, network: Network, sites: Sites, rows: int, rank: int, rate: float) -> None:
         self.rate, self.steps = rate, 0
         self.sites = dict(sites)
         self.ups: list[Tensor] = []
-        exact = torch.promote_types(like.dtype, torch.float32)
-        for key in sorted(key for key in sites if key[0] in ADAPTED_SITES):
-            down = fixed_signs(len(like), rank, len(self.ups)).to(like) / len(like) ** 0.5
-            up = like.new_zeros(rows, rank, len(sites[key](like)), dtype=exact).requires_grad_()
-            self.sites[key] = partial(self.adapted, sites[key], down, up)
+        chosen = {each.product(name) for name, each in network.declared.items() if each.adapted}
+        for key in sorted(key for key in sites if key[0] in chosen):
+            plain = sites[key]
+            assert isinstance(plain, Product)
+            outputs, inputs = plain.weight.shape
+            down = fixed_signs(inputs, rank, len(self.ups)).to(plain.weight) / inputs**0.5
+            up = down.new_zeros(rows, rank, outputs, dtype=network.stored).requires_grad_()
+            self.sites[key] = partial(self.adapted, plain, down, up)
             self.ups.append(up)
         self.means = [torch.zeros_like(up) for up in self.ups]
         self.squares = [torch.zeros_like(up) for up in self.ups]

@@ -6,8 +6,8 @@ from torch import Tensor
 from model.evaluate.memory import memory_boost
 from model.export.modelfile import TrainedModel
 from model.nn.cache import KeyValueCache
-from model.nn.gpt import GPT, Sites
 from model.nn.kernels import Kernels, choose_kernels
+from model.nn.network import Sites
 from model.nn.segments import Segments
 
 
@@ -16,9 +16,10 @@ class Predictor:
         self, model: TrainedModel, device: torch.device, kernels: Kernels | None = None
     ) -> None:
         self.model, self.device = model, device
-        self.network = GPT(model.config, kernels or choose_kernels(device, model.config.head_width))
+        kernels = kernels or choose_kernels(device, model.config.head_width)
+        self.network = model.architecture(model.config, kernels)
         self.network.load_state_dict(model.weights)
-        self.network.to(device).requires_grad_(False)
+        self.network.to(device).requires_grad_(False).eval()
         self.sites = self.network.sites()
         self.ngrams = model.ngrams.to(device)
 

@@ -39,10 +39,8 @@ class Reader:
         self.predictor, self.scoring = predictor, predictor.model.scoring
         self.sites, self.adapters = predictor.sites, None
         if self.scoring.ttt_rank:
-            like = predictor.network.embed[0].to(predictor.network.dtype)
-            self.adapters = Adapters(
-                self.sites, like, rows, self.scoring.ttt_rank, self.scoring.ttt_rate
-            )
+            rank, rate = self.scoring.ttt_rank, self.scoring.ttt_rate
+            self.adapters = Adapters(predictor.network, self.sites, rows, rank, rate)
             self.sites = self.adapters.sites
 
     def spans(self, positions: int) -> Iterator[Span]:

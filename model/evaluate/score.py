@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bese.data.dataset import Dataset
 from bese.errors import BeseError
 from model.evaluate.predictor import Predictor
 from model.evaluate.reader import Reader, Span, text_spans
@@ -57,6 +58,11 @@ class Scorer:
     def __post_init__(self) -> None:
         if len(self.stream) < 2 or self.text_bytes == 0:
             raise BeseError("the validation text is empty. Give at least one byte to score.")
+
+    @staticmethod
+    def of(data: Dataset, world: World, may_compile: bool = True) -> "Scorer":
+        stream = np.concatenate([shard.tokens() for shard in data.val])
+        return Scorer(stream, data.val_bytes, world, may_compile)
 
     def plain(self, predictor: Predictor) -> Score:
         """Windows that do not overlap, with no tilt."""

@@ -87,6 +87,11 @@ class ArchiveFormat:
         body = b"".join([prefix, header, *parts])
         return body + hashlib.sha256(body).digest()
 
+    def with_ending(self, blob: bytes, ending: bytes) -> bytes:
+        """`blob`, with other bytes in its last array, which is raw."""
+        body = blob[: -DIGEST_BYTES - len(ending)] + ending
+        return body + hashlib.sha256(body).digest()
+
     def unpack(self, blob: bytes, source: str) -> Archive:
         if not blob.startswith(self.magic):
             raise BeseError(f"{source} is not a bese {self.noun}. Check the path.")

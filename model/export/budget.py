@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from bese.errors import BeseError
 from model.config import Config, ExportConfig
 from model.export.gptq import CalibratedRounding
-from model.export.modelfile import INT8_LEVELS, INT8_NAMES, TrainedModel, encode_model, is_quantized
+from model.export.modelfile import INT8_LEVELS, TrainedModel, add_probe, draft_model
 from model.export.quantize import require_finite
-from model.nn.gpt import weight_shapes
+from model.nn.gpt import GPT
+from model.nn.network import declarations
+from model.nn.weights import Role
 
 COARSEST_STEP = 2.0  # about 1.2 bits a weight
 CODER_OVERHEAD = {"lzma": 1.04, "zlib": 1.07, "ans": 1.0}  # over the entropy of the codes
@@ -31,18 +33,17 @@ def finest_step(export: ExportConfig) -> float:
 
 def plan_size(config: Config, tokenizer: bytes, budget: int) -> SizePlan:
     """What the cap allows, known before training: QAT uses this step."""
-    shapes, export = weight_shapes(config.model), config.export
-    coded = {name: shape for name, shape in shapes.items() if is_quantized(name)}
-    parameters = sum(shape.numel() for shape in shapes.values())
-    weights = sum(shape.numel() for shape in coded.values())
+    declared, export = declarations(GPT, config.model).values(), config.export
+    coded = [weight for weight in declared if weight.role is not Role.SCALARS]
+    parameters, weights = (sum(each.shape.numel() for each in kind) for kind in (declared, coded))
     pairs = min(config.train.ngram_pairs, config.model.vocab_size**2 // 2)
     extra_bits = math.log2(INT8_LEVELS / export.levels) * (export.method == "nearest")
     fixed = (
         len(lzma.compress(tokenizer))
         + 1.5 * (pairs + config.model.vocab_size) * bool(config.train.ngram_tokens)
         + 2 * (parameters - weights)
-        + sum(shape[:-1].numel() for shape in coded.values()) / 2
-        + sum(shape.numel() for name, shape in coded.items() if name in INT8_NAMES) * extra_bits / 8
+        + sum(each.shape[:-1].numel() for each in coded) / 2
+        + sum(each.shape.numel() for each in coded if each.role is not Role.MATRIX) * extra_bits / 8
     )
     bits = max(0.0, 8 * (budget - fixed) / weights)
     if bits >= export.bits - 0.5:  # what the whole range costs on bell-shaped rows
@@ -62,10 +63,10 @@ def fit_model(
     require_finite(model.weights)
     # Shared-out bits give some rows much coarser scales, which a finer step still refines.
     fine = finest_step(export) / (4 if rounding else 1)
-    finest = encode_model(model, fine, export, rounding)
+    finest = draft_model(model, fine, export, rounding)
     if len(finest) <= budget:
-        return finest, fine
-    best, best_step = encode_model(model, COARSEST_STEP, export, rounding), COARSEST_STEP
+        return add_probe(finest, model.architecture), fine
+    best, best_step = draft_model(model, COARSEST_STEP, export, rounding), COARSEST_STEP
     if len(best) > budget:
         raise BeseError(
             f"the model file needs at least {len(best):,} bytes, and export.max_bytes and "
@@ -80,7 +81,7 @@ def fit_model(
         if len(best) >= budget * (1 - SIZE_TOLERANCE):
             break
         step = fine * (best_step / fine) ** (excess / (excess + slack))
-        blob = encode_model(model, step, export, rounding)
+        blob = draft_model(model, step, export, rounding)
         fits = len(blob) <= budget
         shrink = 0.5 if fits == fitted_before else 1.0
         if fits:
@@ -88,4 +89,4 @@ def fit_model(
         else:
             fine, excess, slack = step, len(blob) - aim, slack * shrink
         fitted_before = fits
-    return best, best_step
+    return add_probe(best, model.architecture), best_step

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from model.export.quantize import require_finite, row_exponents, row_scales
+from model.nn.network import site_members
+from model.nn.weights import Declarations
 
 DAMPING = 0.01  # of the mean of the diagonal
 COLUMN_BLOCK = 64
@@ -20,9 +22,8 @@ SHRINKAGE = 0.25
 
 # "<weight>.inputs": sum of x x', (..., in, in). "<weight>.outputs": sum of squared gradients of
 # each row's output, (..., out). "<table>.lookups": the same for each entry of a looked-up row.
-# "tokens": how many tokens the sums cover.
+# "tokens": how many tokens the sums cover. Weights in one product share the first one's inputs.
 Calibration = dict[str, Tensor]
-SHARED_INPUTS = {"wk": "wq", "wv": "wq"}
 
 
 @dataclass(frozen=True)
@@ -72,16 +73,19 @@ def blended(sums: Tensor) -> Tensor:
 class CalibratedRounding:
     """The factorisations are made once, and serve every step that the size search tries."""
 
-    def __init__(self, weights: dict[str, Tensor], calibration: Calibration) -> None:
+    def __init__(
+        self, weights: dict[str, Tensor], declared: Declarations, calibration: Calibration
+    ) -> None:
         require_finite(calibration, torch.float32)
         self.weights = weights
         means = {name: sums / calibration["tokens"] for name, sums in calibration.items()}
         self.plans: dict[str, Feedback] = {}
+        first = {name: names[0] for names in site_members(declared).values() for name in names}
         costs = {}  # of a unit of squared error in one weight of each row
         for name in weights:
             lookups, outputs = means.get(f"{name}.lookups"), means.get(f"{name}.outputs")
             if outputs is not None:
-                source = SHARED_INPUTS.get(name, name)
+                source = first[name]
                 moment = means[f"{source}.inputs"]
                 if lookups is not None:  # the tied embedding: a look-up feels each error as it is
                     ratio = lookups.mean() / outputs.mean().clamp(min=1e-30)

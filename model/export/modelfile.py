@@ -1,22 +1,38 @@
 """The model file: weights, config, tokenizer and n-gram table, all that scoring needs."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from bese.errors import BeseError
 from model.config import EvalConfig, ExportConfig, ModelConfig
-from model.export.archive import ArchiveFormat
+from model.export.archive import Archive, ArchiveFormat
 from model.export.gptq import CalibratedRounding
 from model.export.quantize import quantize_rows, row_scales
-from model.nn.gpt import MATRIX_NAMES, TABLE_NAMES, weight_shapes
+from model.nn.gpt import GPT
+from model.nn.network import Architecture, declarations
 from model.nn.ngram import NgramTable
+from model.nn.probe import PROBE_SHAPE, exact_network, probe_logits
+from model.nn.weights import Declarations, Role
 
-MODEL_FORMAT = ArchiveFormat("model file", b"BESEMODL", 1)
-INT8_NAMES = (*TABLE_NAMES, "bigram_proj", "value_proj")
+MODEL_FORMAT = ArchiveFormat("model file", b"BESEMODL", 2)  # version 1 has no probe
 INT8_LEVELS = 127
+PROBE_TOLERANCE = 1e-5  # the probe is stored as fp32
+
+
+class OtherNetworkError(BeseError):
+    """A sound model file, which this code would score wrongly."""
+
+    def __init__(self, source: str, sign: str) -> None:
+        beside = Path(source).with_name("train_gpt.py")
+        script = beside if beside.is_file() else "the train_gpt.py of the run that wrote it"
+        super().__init__(
+            f"{source} was made by other code than this network: {sign}. Score it with {script}, "
+            "which takes `--score MODEL_FILE --data SHARDS`."
+        )
 
 
 @dataclass(frozen=True)
@@ -27,26 +43,32 @@ class TrainedModel:
     weights: dict[str, Tensor]  # fp32, on the CPU
     ngrams: NgramTable
     tokenizer: bytes
+    architecture: Architecture = GPT
+
+    @property
+    def declared(self) -> Declarations:
+        return declarations(self.architecture, self.config)
+
+    def probe(self) -> Tensor:
+        network = exact_network(self.architecture, self.config)
+        network.load_state_dict(self.weights)
+        return probe_logits(network, self.recurrent)
 
 
-def is_quantized(name: str) -> bool:
-    """The other weights are small, and kept as fp16."""
-    return name in MATRIX_NAMES or name in INT8_NAMES
-
-
-def encode_model(
+def draft_model(
     model: TrainedModel,
     step: float,
     export: ExportConfig,
     rounding: CalibratedRounding | None = None,
 ) -> bytes:
-    """With `rounding`, the weights that it covers are rounded by GPTQ."""
+    """A file of the final size, which `add_probe` completes. `rounding` rounds by GPTQ."""
     arrays, steps = {}, {}
     for name, weight in model.weights.items():
-        if not is_quantized(name):
+        role = model.declared[name].role
+        if role is Role.SCALARS:
             arrays[name] = weight.half().numpy(), "lzma"
             continue
-        levels = export.levels if name in MATRIX_NAMES else INT8_LEVELS
+        levels = export.levels if role is Role.MATRIX else INT8_LEVELS
         if rounding and name in rounding.sizes:
             steps[name] = step
             codes, exponents = rounding.quantize(name, step, levels)
@@ -60,6 +82,7 @@ def encode_model(
     arrays["ngram.pair_gaps"] = gaps.astype(np.uint32), "lzma"
     arrays["ngram.after_pair"] = model.ngrams.after_pair.numpy().astype(np.uint16), "lzma"
     arrays["tokenizer"] = np.frombuffer(model.tokenizer, np.uint8), "text"
+    arrays["probe"] = np.zeros(PROBE_SHAPE, "<f4"), "raw"
     meta = {
         "model": asdict(model.config),
         "eval": asdict(model.scoring),
@@ -69,14 +92,56 @@ def encode_model(
     return MODEL_FORMAT.pack(meta, arrays)
 
 
-def decode_model(blob: bytes, source: str) -> TrainedModel:
+def add_probe(blob: bytes, architecture: Architecture) -> bytes:
+    model = unpack_model(MODEL_FORMAT.unpack(blob, "the export"), "the export", architecture)
+    return MODEL_FORMAT.with_ending(blob, model.probe().numpy().astype("<f4").tobytes())
+
+
+def encode_model(
+    model: TrainedModel,
+    step: float,
+    export: ExportConfig,
+    rounding: CalibratedRounding | None = None,
+) -> bytes:
+    return add_probe(draft_model(model, step, export, rounding), model.architecture)
+
+
+def decode_model(blob: bytes, source: str, architecture: Architecture = GPT) -> TrainedModel:
     archive = MODEL_FORMAT.unpack(blob, source)
+    model, stored = unpack_model(archive, source, architecture), archive.arrays.get("probe")
+    if stored is not None:
+        found, close = model.probe().numpy(), PROBE_TOLERANCE
+        if found.shape != stored.shape or not np.allclose(found, stored, close, close):
+            raise OtherNetworkError(source, "the same weights give other logits")
+    return model
+
+
+def matching_declarations(
+    archive: Archive, source: str, architecture: Architecture
+) -> Declarations:
+    """The network's, if the file has just those weights, and no setting that it lacks."""
+    for section in (ModelConfig, EvalConfig):
+        for name in archive.meta[section.title].keys() - {item.name for item in fields(section)}:
+            raise OtherNetworkError(source, f"it has a setting {section.title}.{name}")
+    try:
+        declared = declarations(architecture, ModelConfig(**archive.meta["model"]))
+    except BeseError as error:
+        raise OtherNetworkError(source, str(error).removesuffix(".")) from error
+    names = {name for name in archive.arrays if "." not in name} - {"tokenizer", "probe"}
+    for name in sorted(names ^ declared.keys()):
+        raise OtherNetworkError(source, f"it {'has' if name in names else 'lacks'} a weight {name}")
+    for name, weight in declared.items():
+        if (shape := archive.arrays[name].shape) != weight.shape:
+            raise OtherNetworkError(source, f"its {name} has the shape {shape}")
+    return declared
+
+
+def unpack_model(archive: Archive, source: str, architecture: Architecture) -> TrainedModel:
     meta, arrays = archive.meta, archive.arrays
     try:
-        config = ModelConfig(**meta["model"])
         weights = {}
-        for name, shape in weight_shapes(config).items():
-            weights[name] = torch.from_numpy(arrays[name]).float().view(shape)
+        for name in matching_declarations(archive, source, architecture):
+            weights[name] = torch.from_numpy(arrays[name]).float()
             if name in meta["steps"]:
                 # By way of fp64, so that every machine arrives at the very same fp32 scales.
                 exponents = torch.from_numpy(arrays[f"{name}.exponents"]).double()
@@ -86,11 +151,19 @@ def decode_model(blob: bytes, source: str) -> TrainedModel:
             for part in ("after_token", "pair_gaps", "after_pair")
         )
         ngrams = NgramTable(after_token, gaps.cumsum(0), after_pair)
-        scoring, tokenizer = EvalConfig(**meta["eval"]), arrays["tokenizer"].tobytes()
-        return TrainedModel(config, scoring, meta["recurrent"], weights, ngrams, tokenizer)
-    except (KeyError, TypeError, RuntimeError) as error:
+        settings = ModelConfig(**meta["model"]), EvalConfig(**meta["eval"]), meta["recurrent"]
+        return TrainedModel(*settings, weights, ngrams, arrays["tokenizer"].tobytes(), architecture)
+    except (AttributeError, KeyError, TypeError, RuntimeError) as error:
         raise MODEL_FORMAT.damaged(source, f"its parts do not fit together ({error})") from error
 
 
 def read_model(path: Path) -> TrainedModel:
     return decode_model(path.read_bytes(), str(path))
+
+
+def stored_tokenizer(blob: bytes, source: str) -> bytes:
+    """Of any model file, whatever network made it."""
+    arrays = MODEL_FORMAT.unpack(blob, source).arrays
+    if "tokenizer" not in arrays:
+        raise MODEL_FORMAT.damaged(source, "it has no tokenizer")
+    return arrays["tokenizer"].tobytes()

@@ -1,114 +1,69 @@
 """The transformer. One forward pass serves training, scoring, adapting and sampling."""
 
 import math
-from collections.abc import Callable
 from functools import partial
 
 import torch
-from torch import Tensor, nn
-from torch.nn.functional import embedding, linear
+from torch import Tensor
+from torch.nn.functional import linear
 
 from model.config import ModelConfig
 from model.nn.cache import KeyValueCache
 from model.nn.kernels import Attention, Kernels
-from model.nn.parts import Product, Site, mlp, rms
-from model.nn.segments import Segments, one_before, segment_positions
+from model.nn.network import Network, Sites, declarations
+from model.nn.parts import ACTIVATIONS, Product, mlp, rms
+from model.nn.segments import Segments, one_before
+from model.nn.weights import Role, matrix, normal, projection, scalars, table
 
-# Each is one parameter of shape (layers, out, in), so that Muon and export work in batches.
-MATRIX_NAMES = ("wq", "wk", "wv", "wo", "w_up", "w_down")
-TABLE_NAMES = ("embed", "bigram_embed", "value_embed")
-LOGIT_CAP = 30.0
-ROPE_BASE = 10_000.0
 GATE_INPUTS = 12
-
-# Every use of a large weight, by (site, layer): the products "qkv", "wo", "w_up", "w_down" and
-# "head", and the look-ups in the tables. QAT, calibration and adapters wrap or replace them.
-Sites = dict[tuple[str, int], Site]
-# A branch's scale is folded into its last matrix, which saves a sweep over its output.
-FOLDED_SCALES = {"wo": "attn_scale", "w_down": "mlp_scale"}
+SMALL_TABLES = "bigram, value tables"
 
 
-class GPT(nn.Module):
+class GPT(Network):
     rope: Tensor
 
     def __init__(self, config: ModelConfig, kernels: Kernels) -> None:
-        """Matrices and tables start at zero. `initialize` draws them for training."""
-        super().__init__()
-        self.config, self.dtype, self.kernels = config, kernels.dtype, kernels
-        stored = torch.promote_types(self.dtype, torch.float32)
+        super().__init__(config, kernels)
+        config.require(config.activation in ACTIVATIONS, "activation", " or ".join(ACTIVATIONS))
         layers, width, kv_width = config.layers, config.width, config.kv_heads * config.head_width
         self.first_value_layer = max(0, layers - config.value_layers)
         self.repeated = config.repeated_layers()
 
-        def filled(value: float, *shape: int) -> nn.Parameter:
-            return nn.Parameter(torch.full(shape, value, dtype=stored))
-
-        self.embed = filled(0, config.vocab_size, width)
+        vocab = config.vocab_size
+        self.embed = table(vocab, width, normal(0.005), "embedding", site="head", adapted=True)
         if config.bigram_rows:
-            self.bigram_embed = filled(0, config.bigram_rows, config.bigram_width)
-            self.bigram_proj = filled(0, width, config.bigram_width)
-            self.bigram_scale = filled(0.05)
+            self.bigram_embed = table(config.bigram_rows, config.bigram_width, 0.0, SMALL_TABLES)
+            self.bigram_proj = projection(width, config.bigram_width, part=SMALL_TABLES)
+            self.bigram_scale = scalars(start=0.05)
         if config.smear:
-            self.smear = filled(0, width)
+            self.smear = scalars(width, start=0.0)
         if config.value_layers:
-            self.value_embed = filled(0, config.vocab_size, config.value_width)
-            self.value_proj = filled(0, kv_width, config.value_width)
-            self.value_scale = filled(0.1)
-            self.value_layer_scale = filled(1, layers - self.first_value_layer)
-        self.wq = filled(0, layers, width, width)
-        self.wk = filled(0, layers, kv_width, width)
-        self.wv = filled(0, layers, kv_width, width)
-        self.wo = filled(0, layers, width, width)
-        self.w_up = filled(0, layers, config.mlp_width, width)
-        self.w_down = filled(0, layers, width, config.mlp_width)
-        self.q_gain = filled(config.q_gain, layers, config.heads)
+            self.value_embed = table(vocab, config.value_width, normal(0.01), SMALL_TABLES)
+            self.value_proj = projection(kv_width, config.value_width, part=SMALL_TABLES)
+            self.value_scale = scalars(start=0.1)
+            self.value_layer_scale = scalars(layers - self.first_value_layer, start=1.0)
+        # Each holds a matrix for every layer, so that Muon and export work in batches.
+        self.wq = matrix(layers, width, width, part="attention", site="qkv", adapted=True)
+        self.wk = matrix(layers, kv_width, width, part="attention", site="qkv")
+        self.wv = matrix(layers, kv_width, width, part="attention", site="qkv")
+        self.wo = matrix(layers, width, width, start=0.0, part="attention", scale="attn_scale")
+        units = config.mlp_width
+        self.w_up = matrix(layers, units, width, part="MLP", adapted=True)
+        if config.activation == "swiglu":
+            self.w_swish = matrix(layers, units, width, part="MLP", site="w_up")
+        self.w_down = matrix(layers, width, units, start=0.0, part="MLP", scale="mlp_scale")
+        self.q_gain = scalars(layers, config.heads, start=config.q_gain)
         if config.head_gate:
-            self.head_gate = filled(0, layers, config.heads, min(GATE_INPUTS, width))
-        self.attn_scale = filled(1, layers, width)
-        self.mlp_scale = filled(1, layers, width)
-        self.mix = nn.Parameter(torch.tensor([[1], [0]], dtype=stored).repeat(layers, 1, width))
-        self.skip = filled(1, layers // 2, width)
+            self.head_gate = scalars(layers, config.heads, min(GATE_INPUTS, width), start=0.0)
+        self.attn_scale = scalars(layers, width, start=1.0)
+        self.mlp_scale = scalars(layers, width, start=1.0)
+        self.mix = scalars(layers, 2, width, start=torch.tensor([[1.0], [0.0]]))
+        self.skip = scalars(layers // 2, width, start=1.0)
 
-        rates = ROPE_BASE ** -(torch.arange(0, config.rope_dims, 2).double() / config.rope_dims)
-        angles = torch.outer(torch.arange(config.seq_len), rates).unsqueeze(1)
+        pairs = torch.arange(0, config.rope_dims, 2).double() / config.rope_dims
+        angles = torch.outer(torch.arange(config.seq_len), config.rope_base**-pairs).unsqueeze(1)
         rope = torch.stack([angles.cos(), angles.sin()])  # (2, seq_len, 1, rope_dims / 2)
         self.register_buffer("rope", rope.to(self.dtype), persistent=False)
-
-    @torch.no_grad()
-    def initialize(self, seed: int) -> None:
-        generator = torch.Generator().manual_seed(seed)
-        for name, weight in self.named_parameters():
-            if name in ("embed", "value_embed"):
-                weight.normal_(std=0.005 if name == "embed" else 0.01, generator=generator)
-            elif name in ("wq", "wk", "wv", "w_up", "bigram_proj", "value_proj"):
-                for matrix in weight.view(-1, *weight.shape[-2:]):
-                    nn.init.orthogonal_(matrix, generator=generator)
-
-    def sites(self, adjust: Callable[[Tensor], Tensor] | None = None) -> Sites:
-        """The plain uses of the weights. The layer matrices first pass through `adjust`."""
-        banks = {name: getattr(self, name) for name in MATRIX_NAMES}
-        if adjust is not None:  # torch 2.9 cannot trace the truth value of a function
-            banks = {name: adjust(bank) for name, bank in banks.items()}
-        for name, scale in FOLDED_SCALES.items():
-            banks[name] = getattr(self, scale)[..., None] * banks[name]
-        wq, wk, wv, wo, up, down = [bank.to(self.dtype) for bank in banks.values()]
-        sites: Sites = {("head", 0): Product(self.embed.to(self.dtype))}
-        qkv = torch.cat([wq, wk, wv], dim=1)
-        for name, bank in (("qkv", qkv), ("wo", wo), ("w_up", up), ("w_down", down)):
-            # unbind, not indexing: its gradient is one stack, not a padded copy for each layer.
-            for i, matrix in enumerate(bank.unbind()):
-                sites[name, i] = Product(matrix)
-        for name in TABLE_NAMES:
-            if hasattr(self, name):
-                sites[name, 0] = partial(embedding, weight=getattr(self, name))
-        return sites
-
-    def segments(self, tokens: Tensor) -> Segments | None:
-        """Of windows (batch, time). Compiled code takes them as an input."""
-        if not self.config.documents_apart:
-            return None
-        positions = segment_positions(tokens == self.config.bos_id)
-        return self.kernels.segment_attention.segments(positions, joined=False)
 
     def forward(
         self,
@@ -158,8 +113,8 @@ class GPT(nn.Module):
             cache.length = tokens.shape[1]
 
         logits = sites["head", 0](rms(x[:, -last:] if last else x))
-        logits = logits.to(self.embed.dtype)  # out of bf16 before the cap and the softmax
-        return LOGIT_CAP * torch.tanh(logits / LOGIT_CAP)
+        logits, cap = logits.to(self.stored), config.logit_cap  # out of bf16 before the softmax
+        return cap * torch.tanh(logits / cap) if cap else logits
 
     def embed_tokens(self, tokens: Tensor, segments: Segments | None, sites: Sites) -> Tensor:
         e = sites["embed", 0](tokens)  # (batch, time, width)
@@ -210,12 +165,7 @@ class GPT(nn.Module):
             normed = rms(x) * damping
         up, down = sites["w_up", i], sites["w_down", i]
         unwrapped = isinstance(up, Product) and isinstance(down, Product)
-        return x + (kernels.mlp if unwrapped else mlp)(normed, up, down, config.mlp_leak)
-
-
-def weight_shapes(config: ModelConfig) -> dict[str, torch.Size]:
-    with torch.device("meta"):
-        return {name: weight.shape for name, weight in GPT(config, Kernels()).named_parameters()}
+        return x + (kernels.mlp if unwrapped else mlp)(normed, up, down, config)
 
 
 def token_flops(config: ModelConfig, recurrent: bool) -> int:
@@ -223,8 +173,10 @@ def token_flops(config: ModelConfig, recurrent: bool) -> int:
 
     Attention counts as causal over the whole window, also where documents are kept apart.
     """
-    shapes = weight_shapes(config)
-    layer = sum(shapes[name][1:].numel() for name in MATRIX_NAMES) + config.seq_len * config.width
-    others = [shapes[name] for name in ("embed", "bigram_proj", "value_proj") if name in shapes]
     passes = config.layers + recurrent * len(config.repeated_layers())
-    return 6 * (passes * layer + sum(shape.numel() for shape in others))
+    total = passes * config.seq_len * config.width
+    for name, weight in declarations(GPT, config).items():
+        if weight.product(name) or weight.role is Role.PROJECTION:
+            by_layer = len(weight.shape) == 3
+            total += weight.shape.numel() * (passes if by_layer else config.layers) // config.layers
+    return 6 * total

@@ -15,6 +15,11 @@ class NgramTable:
     pairs: Tensor  # (n,), ascending: earlier token * vocab + later token
     after_pair: Tensor  # (n,)
 
+    @staticmethod
+    def empty(vocab_size: int) -> "NgramTable":
+        none = torch.zeros(0, dtype=torch.int64)
+        return NgramTable(torch.full((vocab_size,), NO_FOLLOWER), none, none)
+
     def to(self, device: torch.device) -> "NgramTable":
         return NgramTable(*(part.to(device) for part in vars(self).values()))
 

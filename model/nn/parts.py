@@ -5,12 +5,16 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 from torch.nn.functional import (
+    gelu,
     leaky_relu,
     linear,
     normalize,
     rms_norm,
     scaled_dot_product_attention,
+    silu,
 )
+
+from model.config import ModelConfig
 
 Site = Callable[[Tensor], Tensor]  # one use of a large weight
 RMS_EPSILON = 2.0**-23  # fp32's in every number format, so that all devices compute one function
@@ -57,8 +61,11 @@ def sdpa_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) 
         # Off its flash kernel, CUDA shares key heads only in one that stores every score.
         k, v = (each.repeat_interleave(q.shape[2] // each.shape[2], 2) for each in (k, v))
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    mixed = scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True)
-    return mixed.transpose(1, 2)
+    if mask is None:
+        return scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(
+            1, 2
+        )
+    return scaled_dot_product_attention(q, k, v, mask, enable_gqa=True).transpose(1, 2)
 
 
 def remove_own_value(heads: Tensor, v: Tensor, gate: Tensor | None) -> Tensor:
@@ -69,5 +76,18 @@ def remove_own_value(heads: Tensor, v: Tensor, gate: Tensor | None) -> Tensor:
     return heads if gate is None else heads * gate[..., None]
 
 
-def mlp(x: Tensor, up: Site, down: Site, leak: float) -> Tensor:
-    return down(leaky_relu(up(x), leak).square())
+def swiglu(z: Tensor, config: ModelConfig) -> Tensor:
+    values, gates = z.chunk(2, dim=-1)  # of w_up and of w_swish
+    return values * silu(gates)
+
+
+# The values of `model.activation`.
+ACTIVATIONS: dict[str, Callable[[Tensor, ModelConfig], Tensor]] = {
+    "leaky_relu_squared": lambda z, config: leaky_relu(z, config.mlp_leak).square(),
+    "gelu": lambda z, config: gelu(z),
+    "swiglu": swiglu,
+}
+
+
+def mlp(x: Tensor, up: Site, down: Site, config: ModelConfig) -> Tensor:
+    return down(ACTIVATIONS[config.activation](up(x), config))

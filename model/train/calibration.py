@@ -11,7 +11,8 @@ from torch.nn.functional import cross_entropy
 
 from model.config import Config
 from model.export.gptq import Calibration
-from model.nn.gpt import FOLDED_SCALES, GPT, TABLE_NAMES
+from model.nn.network import Network, site_members
+from model.nn.weights import Role, as_bank
 from model.train.clock import HICCUP_SECONDS, Clock
 from model.train.loader import ShardLoader
 from model.world import World
@@ -26,25 +27,27 @@ def add_moment(total: Tensor, x: Tensor) -> None:
 
 
 class Calibrator:
-    def __init__(self, model: GPT, world: World) -> None:
-        self.model, self.world = model, world
-        self.sums: Calibration = {"tokens": model.embed.new_zeros(())}
-        banks = {"qkv": model.wq, "wo": model.wo, "w_up": model.w_up, "w_down": model.w_down}
-        for site, bank in (banks | {"head": model.embed[None]}).items():
-            layers, outputs, inputs = bank.shape
-            outputs += 2 * model.wk.shape[1] * (site == "qkv")
-            self.sums[f"{site}.inputs"] = bank.new_zeros(layers, inputs, inputs)
-            self.sums[f"{site}.outputs"] = bank.new_zeros(layers, outputs)
-        for name, table in model.named_parameters():
-            if name in TABLE_NAMES:
-                self.sums[f"{name}.lookups"] = table.new_zeros(len(table))
+    def __init__(self, model: Network, world: World) -> None:
+        self.model, self.world, self.members = model, world, site_members(model.declared)
+        self.tables = {
+            n: getattr(model, n) for n, w in model.declared.items() if w.role is Role.TABLE
+        }
+        zeros = partial(torch.zeros, dtype=model.stored, device=world.device)
+        self.sums: Calibration = {"tokens": zeros(())}
+        for site, names in self.members.items():
+            banks = [as_bank(getattr(model, name)) for name in names]
+            layers, _, inputs = banks[0].shape
+            self.sums[f"{site}.inputs"] = zeros(layers, inputs, inputs)
+            self.sums[f"{site}.outputs"] = zeros(layers, sum(bank.shape[1] for bank in banks))
+        for name, table in self.tables.items():
+            self.sums[f"{name}.lookups"] = zeros(len(table))
 
     def watch(self, site: str, layer: int, use: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        output, seen = use(x), x.detach().flatten(0, 1)
+        output, seen = use(x), x.detach().flatten(0, -1 if site in self.tables else -2)
 
         def record(gradient: Tensor) -> None:
-            squares = gradient.flatten(0, 1).float().square()
-            if site in TABLE_NAMES:
+            squares = gradient.flatten(0, -2).float().square()
+            if site in self.tables:
                 self.sums[f"{site}.lookups"].index_add_(0, seen, squares.mean(1))
             else:
                 self.sums[f"{site}.outputs"][layer] += squares.sum(0)
@@ -59,32 +62,29 @@ class Calibrator:
         logits = model(tokens[:, :-1], recurrent, sites=sites)
         loss = cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten(), reduction="sum")
         # Every site lies on the way to a table, so the matrices' own gradients can be skipped.
-        torch.autograd.grad(loss, [w for n, w in model.named_parameters() if n in TABLE_NAMES])
+        torch.autograd.grad(loss, [*self.tables.values()])
         self.sums["tokens"] += tokens[:, 1:].numel()
 
     def total(self) -> Calibration:
         """The sums over all ranks, by the names of the weights."""
         sums = {name: self.world.add_up(tensor).cpu() for name, tensor in self.sums.items()}
-        sizes = [bank.shape[1] for bank in (self.model.wq, self.model.wk, self.model.wv)]
-        for name, part in zip(
-            ("wq", "wk", "wv"), sums.pop("qkv.outputs").split(sizes, 1), strict=True
-        ):
-            sums[f"{name}.outputs"] = part
-        for name, scale in FOLDED_SCALES.items():  # the sites gave the scaled output's gradient
-            squares = getattr(self.model, scale).detach().cpu().square()
-            sums[f"{name}.outputs"] = squares * sums[f"{name}.outputs"]
-        sums["wq.inputs"] = sums.pop("qkv.inputs")
-        sums["embed.inputs"], sums["embed.outputs"] = (
-            sums.pop("head.inputs")[0],
-            sums.pop("head.outputs")[0],
-        )
+        for site, names in self.members.items():
+            weights = [self.model.declared[name] for name in names]
+            inputs, outputs = sums.pop(f"{site}.inputs"), sums.pop(f"{site}.outputs")
+            sums[f"{names[0]}.inputs"] = inputs.view(*weights[0].shape[:-2], *inputs.shape[1:])
+            parts = outputs.split([weight.shape[-2] for weight in weights], 1)
+            for name, weight, part in zip(names, weights, parts, strict=True):
+                part = part.reshape(weight.shape[:-1])
+                if weight.scale:  # the site gave the gradient of the scaled output
+                    part = part * getattr(self.model, weight.scale).detach().cpu().square()
+                sums[f"{name}.outputs"] = part
         return sums
 
 
 class CalibrationPlan:
     """Which rows GPTQ measures, and how long that takes."""
 
-    def __init__(self, config: Config, model: GPT, loader: ShardLoader, world: World) -> None:
+    def __init__(self, config: Config, model: Network, loader: ShardLoader, world: World) -> None:
         self.model, self.loader, self.world = model, loader, world
         self.wanted = config.train.calibration_tokens
         # Uncompiled passes keep more activations than training's do, so they are half as large.

@@ -85,13 +85,13 @@ class Trials:
         return Contest(entrants, lambda kernel, y, v, gate=None: kernel(y, v, gate), inputs)
 
     def mlp(self, entrants: dict[str, Any]) -> Contest:
-        width, units, leak = self.model.width, self.model.mlp_width, self.model.mlp_leak
+        width, units, config = self.model.width, self.model.mlp_width, self.model
         weights = [
             self.drawn(*shape, spread=width**-0.5) for shape in [(units, width), (width, units)]
         ]
         return Contest(
             entrants,
-            lambda kernel, x, up, down: kernel(x, Product(up), Product(down), leak),
+            lambda kernel, x, up, down: kernel(x, Product(up), Product(down), config),
             [self.drawn(*self.shape, width), *weights],
         )
 
@@ -116,6 +116,7 @@ def select_kernels(config: Config, world: World, compiled: bool) -> Selection:
         "segment_attention": not model.documents_apart,
         "attention": model.documents_apart and not config.eval.by_document,
         "remove_own_value": not model.own_value_layers,
+        "mlp": model.activation != "leaky_relu_squared",  # the only one that has kernels
     }
     trials, names, report = Trials(config, world), dict(TWIN_NAMES), []
     for part, rivals in rival_kernels(world).items():

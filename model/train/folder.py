@@ -7,19 +7,19 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from bese.errors import BeseError
 from bese.files import write_atomic
+from bese.text_files import read_json_object, read_text_file
 from model.config import Config
 from model.settings import (
     apply_settings,
     flatten_config,
     format_config,
     read_config,
-    read_text_file,
 )
 from model.train.result import RunResult
 
@@ -35,16 +35,6 @@ FREE_SETTINGS = (
 )
 # Settings that may still change while there is a checkpoint to export again.
 AFTER_TRAINING = ("export.max", "export.coder", "eval.")
-
-
-def read_json_object(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(read_text_file(path))
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise BeseError(f"{path} is not valid JSON: {error}. Use an intact copy.") from None
-    if not isinstance(content, dict):
-        raise BeseError(f"{path} does not hold a JSON object. Use an intact copy.")
-    return content
 
 
 def logged_values(log: str, key: str) -> list[str]:
@@ -67,6 +57,14 @@ def choose_folder(out: Path | None, name: str, seed: int, resume: bool) -> Path:
     return max(earlier)
 
 
+@dataclass(frozen=True)
+class Start:
+    """Where, and with what code, a run was begun or resumed."""
+
+    hardware: str
+    sources_sha256: str
+
+
 @dataclass
 class RunFolder:
     path: Path
@@ -77,6 +75,7 @@ class RunFolder:
         self.log = self.path / "train.log"
         self.metrics = self.path / "metrics.jsonl"
         self.checkpoint = self.path / "checkpoint.bin"
+        self.starts = self.path / "starts.json"
         self.model = self.path / "model.bin"
         self.result = self.path / "result.json"
 
@@ -100,6 +99,21 @@ class RunFolder:
 
     def logged(self, key: str) -> list[str]:
         return logged_values(self.log.read_text(encoding="utf-8", errors="replace"), key)
+
+    def add_start(self, start: Start, first: bool) -> list[Start]:
+        """Returns every start that has a part in this run."""
+        starts = []
+        if not first and self.starts.exists():
+            try:
+                starts = [Start(**each) for each in read_json_object(self.starts)["starts"]]
+            except (KeyError, TypeError):
+                raise BeseError(f"{self.starts} is damaged. Delete it.") from None
+        elif not first and self.log.exists():  # version 1 left them to the log
+            kinds, codes = self.logged("hardware"), self.logged("sources_sha256")
+            starts = [Start(kind, code) for kind in kinds for code in codes]
+        starts.append(start)
+        write_atomic(self.starts, json.dumps({"starts": [*map(asdict, starts)]}) + "\n")
+        return starts
 
     def admit(self, config: Config, fingerprint: str, resume: bool) -> bool:
         """Refuse a folder that holds anything but this very run. True if the run is finished."""

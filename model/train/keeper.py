@@ -1,11 +1,12 @@
 """Writing a run's checkpoint, model file and result, so that a full disk costs no training."""
 
 import shutil
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import mkdtemp
 
-from bese.errors import BeseError, describe_error
+from bese.errors import BeseError, cause_of
 from bese.files import write_atomic
 from model.train.folder import RunFolder
 from model.train.runlog import RunLog
@@ -14,7 +15,7 @@ SPARE_PLACES = (None, "/dev/shm")  # None is the folder for temporary files
 
 
 def sentence(error: BeseError | OSError) -> str:
-    return describe_error(error).removeprefix("error: ").removesuffix(".") + "."
+    return cause_of(error).removesuffix(".") + "."
 
 
 class Keeper:
@@ -86,7 +87,30 @@ class Keeper:
         start = f"goes on from step {self.saved_step}" if self.saved_step else "starts again"
         return f"No checkpoint holds the last step, so --resume {start}."
 
+    def how_to_score_again(self) -> str:
+        again = "--resume with cheaper eval settings scores it again"
+        if not self.unsaved:
+            return f"The checkpoint is kept: {again}."
+        if spare := self.spares.get(self.folder.checkpoint):
+            return f"Once {spare} is moved into {self.folder.path}, {again}."
+        return "There is no checkpoint to score again."
+
+    @contextmanager
+    def after_training(self) -> Iterator[None]:
+        """An error in the block also says what is left of the training."""
+        try:
+            yield
+        except (BeseError, OSError) as error:
+            safe = f"The trained weights are safe in {self.folder.checkpoint}"
+            advice = self.advice(f"{safe}: add --resume to export them again.")
+            raise BeseError(f"{sentence(error)} {advice}") from error
+
     def finish(self, result: bytes, keep_checkpoint: bool) -> None:
+        with self.after_training():
+            self.put_result(result, keep_checkpoint)
+        self.bring_home()
+
+    def put_result(self, result: bytes, keep_checkpoint: bool) -> None:
         """result.json enters the folder last, after the model file and the whole log."""
         folder, checkpoint = self.folder, self.folder.checkpoint
         if folder.log in self.log.flush():
@@ -101,9 +125,11 @@ class Keeper:
             checkpoint.unlink()
         if checkpoint in self.spares and not keep_checkpoint:
             self.drop_spare(checkpoint)
+        if not keep_checkpoint:
+            folder.starts.unlink(missing_ok=True)
 
     def bring_home(self) -> None:
-        """After `finish`, move what waits into the folder."""
+        """Move what waits into the folder."""
         for path in [path for path in self.spares if path != self.folder.checkpoint]:
             try:
                 write_atomic(path, self.spares[path].read_bytes())

@@ -8,6 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from model.config import TrainConfig
+from model.nn.weights import as_bank
+from model.train.schedule import Phase
 from model.world import World
 
 NEWTON_SCHULZ = [(3.4445, -4.7750, 2.0315)] * 5
@@ -41,8 +44,12 @@ def orthogonalize(x: Tensor, flipped: Tensor, normalize_rows: bool, polar_expres
     return x
 
 
-def wide(bank: Tensor) -> Tensor:
-    return bank.mT if bank.shape[1] > bank.shape[2] else bank
+def is_tall(weight: Tensor) -> bool:
+    return weight.shape[-2] > weight.shape[-1]
+
+
+def wide(weight: Tensor) -> Tensor:
+    return as_bank(weight).mT if is_tall(weight) else as_bank(weight)
 
 
 class MatrixGroup:
@@ -50,7 +57,7 @@ class MatrixGroup:
 
     def __init__(self, banks: Sequence[Tensor], world: World, dtype: torch.dtype) -> None:
         self.banks, self.world = banks, world
-        self.counts = [len(bank) for bank in banks]
+        self.counts = [len(as_bank(bank)) for bank in banks]
         self.total = sum(self.counts)
         share = math.ceil(self.total / world.size)
         shape = wide(banks[0]).shape[1:]
@@ -60,7 +67,7 @@ class MatrixGroup:
         self.gradients = banks[0].new_zeros(share * world.size, *shape, dtype=sent)
         self.updates = torch.zeros_like(self.gradients, dtype=dtype)
         self.momentum = banks[0].new_zeros(share, *shape)
-        tall = [bank.shape[1] > bank.shape[2] for bank in banks for _ in bank]
+        tall = [is_tall(bank) for bank in banks for _ in as_bank(bank)]
         tall += [False] * (len(self.gradients) - self.total)
         self.flipped = torch.tensor(tall[self.mine], device=world.device).view(-1, 1, 1)
         self.my_gradients = self.momentum.to(sent, copy=True) if world.size > 1 else self.gradients
@@ -81,14 +88,12 @@ class MatrixGroup:
 
 
 class Muon:
-    """One step is `start_reducing`, `squared_norm`, `start_updates`, `apply_updates`.
-
-    The caller does its own work between them, while the collectives are under way.
-    """
+    """An `Optimizer`. While it works on one group, the others travel between the ranks."""
 
     def __init__(
         self,
         banks: Sequence[Tensor],
+        config: TrainConfig,
         world: World,
         dtype: torch.dtype,
         orthogonalizer: Callable[[Tensor, Tensor], Tensor],
@@ -98,6 +103,7 @@ class Muon:
             by_shape.setdefault(wide(bank).shape[1:], []).append(bank)
         self.groups = [MatrixGroup(alike, world, dtype) for alike in by_shape.values()]
         self.world, self.dtype, self.orthogonalizer = world, dtype, orthogonalizer
+        self.rate, self.decay = config.matrix_lr, config.weight_decay
         self.transfers: list[Any] = []
 
     def finish_transfers(self) -> None:
@@ -105,7 +111,7 @@ class Muon:
         while self.transfers:
             self.transfers.pop(0).wait()
 
-    def start_reducing(self) -> None:
+    def sum_gradients(self) -> Tensor:
         for group in self.groups:
             for bank, part in group.by_bank(group.gradients):
                 assert bank.grad is not None
@@ -113,14 +119,12 @@ class Muon:
             if self.world.size > 1:
                 work = reduce_scatter(group.my_gradients, group.gradients, async_op=True)
                 self.transfers.append(work)
-
-    def squared_norm(self) -> Tensor:
-        """Of the summed gradients that this rank owns."""
         self.finish_transfers()
         squares = [group.my_gradients.float().square().sum() for group in self.groups]
         return torch.stack(squares).sum()
 
-    def start_updates(self, clip: Tensor, momentum: float) -> None:
+    def step(self, clip: Tensor, phase: Phase) -> None:
+        rate, momentum = phase.rate * self.rate, phase.momentum
         for group in self.groups:
             gradients = group.my_gradients.float().mul_(clip)
             group.momentum.mul_(momentum).add_(gradients)
@@ -130,10 +134,15 @@ class Muon:
                 self.transfers.append(all_gather(group.updates, update.contiguous(), async_op=True))
             else:
                 group.updates = update
-
-    def apply_updates(self, rate: float, weight_decay: float) -> None:
         self.finish_transfers()
         for group in self.groups:
             for bank, update in group.by_bank(group.updates):
-                stretch = math.sqrt(max(1, bank.shape[1] / bank.shape[2]))
-                wide(bank).mul_(1 - rate * weight_decay).add_(update, alpha=-rate * stretch)
+                stretch = math.sqrt(max(1, bank.shape[-2] / bank.shape[-1]))
+                wide(bank).mul_(1 - rate * self.decay).add_(update, alpha=-rate * stretch)
+
+    def state(self) -> dict[str, Tensor]:
+        return {str(i): group.whole_momentum() for i, group in enumerate(self.groups)}
+
+    def restore(self, state: dict[str, Tensor]) -> None:
+        for i, group in enumerate(self.groups):
+            group.load_momentum(state[str(i)])

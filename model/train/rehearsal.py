@@ -23,7 +23,7 @@ from model.train.loop import TrainingLoop
 from model.train.muon import all_gather, reduce_scatter
 from model.train.run import Run
 from model.train.schedule import Position, Schedule
-from model.train.startup import verify_shards
+from model.train.training import Training
 from model.world import World, enough_memory
 
 # Seconds for each phase of training, for calibrating, and for each pass of scoring. With
@@ -104,13 +104,12 @@ class Rehearsal:
     def foretell(self, resume: bool) -> Forecast:
         run, world, found = self.run, self.world, self.found
         with self.part("data"):
-            world.on_first(lambda: run.folder.admit(self.config, run.data.fingerprint, resume))
-            world.on_all(lambda: verify_shards(run.data, world))
+            run.admit(resume)
         with self.part("kernels"):
-            run.trainer = run.build_trainer()
-            found.attention = run.selection.attention
+            self.setup = run.set_up()
+            self.training, found.attention = Training(self.setup), self.setup.selection.attention
         with self.part("collectives"):
-            check_collectives(world, run.plan.parameters, run.trainer.model.dtype)
+            check_collectives(world, self.setup.plan.parameters, self.training.trainer.model.dtype)
         with enough_memory("train.micro_batch_tokens"):
             self.train()
         with self.part("export"):
@@ -124,16 +123,16 @@ class Rehearsal:
         return found
 
     def train(self) -> None:
-        run, config, found = self.run, self.config, self.found
-        loader = ShardLoader(TokenRing(run.data.train), config, self.world)
-        plan = CalibrationPlan(config, run.trainer.model, loader, self.world)
+        training, config, found = self.training, self.config, self.found
+        loader = ShardLoader(TokenRing(self.run.data.train), config, self.world)
+        plan = CalibrationPlan(config, training.trainer.model, loader, self.world)
         schedule = Schedule(config.train)
         with self.part("compiling"):
-            start_clock = run.prepare_clock(loader, schedule, plan, must_fit=True)
+            start_clock = training.prepare_clock(loader, schedule, plan, must_fit=True)
         with self.part("n-grams"):
             clock = start_clock()
             clock.cap = min(clock.cap or MAX_SECONDS, MAX_SECONDS)
-            run.ngrams = self.world.on_first(lambda: run.count(loader.ring, clock))
+            training.ngrams = self.world.on_first(lambda: training.count(loader.ring, clock))
             setup = clock.read()[0]
         paces = {}
         for recurrent in schedule.recurrence_states():
@@ -143,8 +142,8 @@ class Rehearsal:
                 found.step_seconds[name] = round(paces[recurrent], 6)
         with self.part("calibration"):
             if config.export.method == "gptq" and not plan.pass_seconds:
-                plan.rehearse(run.position.recurrent, 0)
-            run.calibrate(plan, Clock(self.world, CALIBRATION_SECONDS, 0, 0, 0))
+                plan.rehearse(training.position.recurrent, 0)
+            training.calibrate(plan, Clock(self.world, CALIBRATION_SECONDS, 0, 0, 0))
         cap = config.train.max_seconds
         wrap_up = clock.wrap_up if cap else plan.passes * plan.pass_seconds
         steps = foretell_steps(config.train, paces, cap - reserve - setup)
@@ -158,7 +157,7 @@ class Rehearsal:
         self, loader: ShardLoader, recurrent: bool, start_clock: Callable[[], Clock]
     ) -> tuple[float, float]:
         """A short training in one phase: a step's seconds, and what the clock holds back."""
-        run, clock = self.run, start_clock()
+        training, log, clock = self.training, self.run.log, start_clock()
         allowed = min(PHASE_SECONDS, self.config.train.max_seconds or PHASE_SECONDS)
         brief = replace(
             self.config.train,
@@ -167,24 +166,23 @@ class Rehearsal:
             val_every=0,
             checkpoint_every=0,
         )
-        at = run.position = Position()
-        run.log.last_row_seconds, nothing = 0.0, (lambda: None,) * 3
-        TrainingLoop(run.trainer, loader, Schedule(brief), clock, at, run.log, *nothing).run([])
+        at = training.position = Position()
+        log.last_row_seconds, nothing = 0.0, (lambda: None,) * 3
+        TrainingLoop(training.trainer, loader, Schedule(brief), clock, at, log, *nothing).run([])
         return at.seconds / at.step, clock.reserve()
 
     def export(self) -> tuple[bytes, list[str]]:
         """The model file; or the smallest one, and why that does not fit."""
-        run, export = self.run, self.config.export
-        model = run.snapshot(run.trainer.average)
-        rounding = run.rounding(model)
+        trained, export = self.training.so_far(), self.config.export
+        model, rounding = trained.model, trained.rounding()
         try:
-            return fit_model(model, export, run.budget, rounding)[0], []
+            return fit_model(model, export, self.setup.budget, rounding)[0], []
         except BeseError as error:
             return encode_model(model, COARSEST_STEP, export, rounding), [str(error)]
 
     def write(self, blob: bytes) -> None:
         """A new checkpoint is whole before the one before it goes."""
-        run, checkpoint = self.run, self.run.checkpoint()
+        run, checkpoint = self.run, self.training.checkpoint()
         try:
             self.world.on_first(
                 lambda: check_room(run.folder.path, [checkpoint.encode()] * 2 + [blob, run.script])
@@ -194,19 +192,17 @@ class Rehearsal:
 
     def score(self, blob: bytes) -> None:
         """What a run times as scoring: reading the model file, the plain pass and the final one."""
-        run, world, found = self.run, self.world, self.found
+        scorer, world, found = self.setup.scorer, self.world, self.found
         with self.part("loading"):
-            predictor = run.predictor(decode_model(blob, "the rehearsal's model file"))
+            predictor = self.setup.predictor(decode_model(blob, "the rehearsal's model file"))
         with self.part("a sample"):
             length = SAMPLE_WINDOWS * world.size * self.config.model.seq_len
-            sample = replace(run.scorer, stream=run.scorer.stream[:length], may_compile=False)
+            sample = replace(scorer, stream=scorer.stream[:length], may_compile=False)
             found.sample_val_loss = sample.final(predictor)[1].loss
         with self.part("scoring"):
             # A run has compiled its plain pass before it starts to time.
-            plain, _ = foretell_scoring(
-                run.scorer.plain_work(predictor), world, SCORING_SECONDS / 2
-            )
-            final = foretell_scoring(run.scorer.final_work(predictor), world, SCORING_SECONDS)
+            plain, _ = foretell_scoring(scorer.plain_work(predictor), world, SCORING_SECONDS / 2)
+            final = foretell_scoring(scorer.final_work(predictor), world, SCORING_SECONDS)
         passes = world.largest(plain, sum(final))
         found.eval_seconds = round(found.rehearsal_seconds["loading"] + sum(passes), 3)
 

@@ -36,7 +36,9 @@ class Schedule:
         rate = min(1.0, max(config.min_rate, (1 - progress) / warmdown)) if warmdown else 1.0
         rise = min(1.0, step / config.momentum_steps)
         momentum = config.momentum_start + rise * (config.momentum - config.momentum_start)
-        return Phase(rate, momentum, progress >= config.recurrence_from, rate < config.qat_below)
+        recurrent, qat = progress >= config.recurrence_from, rate < config.qat_below
+        warmth = min(1.0, (step + 1) / max(1, config.warmup_steps))  # which never turns QAT on
+        return Phase(warmth * rate, momentum, recurrent, qat)
 
     def recurrence_states(self) -> list[bool]:
         """The values that `Phase.recurrent` takes in a run."""

@@ -4,15 +4,31 @@ import argparse
 import sys
 from pathlib import Path
 
+from bese.data.dataset import open_dataset
 from bese.errors import BeseError, describe_error
-from model.config import Config
+from model.config import Config, DataConfig
+from model.evaluate.predictor import Predictor
+from model.evaluate.score import Scorer
+from model.export.modelfile import read_model
 from model.settings import apply_settings, parse_config, user_settings
 from model.train.folder import RunFolder, choose_folder
 from model.train.run import Run
 from model.train.runlog import PrintMonitor
 from model.train.startup import open_training_data
 from model.train.terminal import forgive_lost_output
-from model.world import join_world
+from model.world import World, join_world
+
+
+def score_file(path: Path, named: DataConfig, world: World) -> None:
+    """With this script's network, which may be the only one that can."""
+    tokenizer = Path(named.tokenizer) if named.tokenizer else None
+    data = world.on_all(lambda: open_dataset(Path(named.path), tokenizer, need_train=False))
+    model = world.on_all(lambda: read_model(path))
+    if data.tokenizer != model.tokenizer:
+        raise BeseError(f"{named.path} holds shards of another tokenizer than {path}'s.")
+    score = Scorer.of(data, world).final(Predictor(model, world.device))[1]
+    if world.rank == 0:
+        print(f"val_loss:{score.loss:.8f} val_bpb:{score.bpb:.8f}" + " lossy" * (not data.lossless))
 
 
 def run_script(script: Path, config_text: str, tokenizer: bytes) -> None:
@@ -22,7 +38,10 @@ def run_script(script: Path, config_text: str, tokenizer: bytes) -> None:
     parser.add_argument("--out", type=Path, help="run folder (default: logs/<run id>)")
     parser.add_argument("--set", action="append", default=[], metavar="SECTION.KEY=VALUE")
     parser.add_argument("--resume", action="store_true")
+    parser.add_argument("--score", type=Path, metavar="MODEL_FILE", help="only score this file")
     flags = parser.parse_args()
+    if flags.score and (flags.set or flags.resume or flags.out):
+        parser.error("--score takes its settings from the model file. Give it only --data.")
     forgive_lost_output()
     try:
         with join_world() as world:
@@ -31,6 +50,9 @@ def run_script(script: Path, config_text: str, tokenizer: bytes) -> None:
             asked = apply_settings(Config(), settings)
             if not asked.data.path:
                 raise BeseError("no data is named. Give --data or DATA_PATH a folder of shards.")
+            if flags.score:
+                score_file(flags.score, asked.data, world)
+                return
             config, data = world.on_all(lambda: open_training_data(asked, Path(asked.data.path)))
             if data.tokenizer != tokenizer:
                 raise BeseError(

@@ -2,20 +2,22 @@
 
 import torch
 
+from model.config import TrainConfig
 from model.train import muon
+from model.train.schedule import Phase
 from model.world import World, join_world
 
 
 def moved(world, gradients_of):
     banks = [torch.zeros(3, 8, 16), torch.zeros(2, 16, 8)]
-    optimizer = muon.Muon(banks, world, torch.bfloat16, lambda update, flipped: update)
+    optimizer = muon.Muon(
+        banks, TrainConfig(), world, torch.bfloat16, lambda update, flipped: update
+    )
     for step in range(3):
         for bank in banks:
             bank.grad = gradients_of(bank, step)
-        optimizer.start_reducing()
-        norm = world.add_up(optimizer.squared_norm())
-        optimizer.start_updates(norm.rsqrt(), 0.9)
-        optimizer.apply_updates(1.0, 0.0)
+        norm = world.add_up(optimizer.sum_gradients())
+        optimizer.step(norm.rsqrt(), Phase(1.0, 0.9, False, False))
     return [*banks, optimizer.groups[0].whole_momentum()]
 
 

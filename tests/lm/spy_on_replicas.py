@@ -12,7 +12,7 @@ real_step = Trainer.step
 
 def step(trainer, *arguments):
     loss = real_step(trainer, *arguments)
-    state = b"".join(tensor.numpy().tobytes() for tensor in trainer.replicated_state().values())
+    state = b"".join(tensor.numpy().tobytes() for tensor in trainer.state().values())
     with Path(os.environ["DIGESTS"], f"rank{trainer.world.rank}").open("a") as file:
         print(hashlib.sha256(state).hexdigest(), file=file)
     return loss

@@ -34,6 +34,8 @@ FUSED = Kernels(
     remove_own_value=fused_own_value,
     mlp=partial(fused_mlp, TILINGS[-1]),
 )
+MATRIX_NAMES = ("wq", "wk", "wv", "wo", "w_up", "w_down")
+TABLE_NAMES = ("embed", "bigram_embed", "value_embed")
 
 TINY = """
 [model]

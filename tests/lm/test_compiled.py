@@ -79,7 +79,7 @@ def counter(monkeypatch):
     """Counts graphs, and runs them without generating code."""
     counter, real = CompileCounterWithBackend("aot_eager"), torch.compile
     monkeypatch.setattr(torch, "compile", lambda f, options, **how: real(f, backend=counter, **how))
-    for module in ("model.train.run", "model.evaluate.score"):
+    for module in ("model.train.setup", "model.evaluate.score"):
         monkeypatch.setattr(f"{module}.compiler_problem", lambda device: None)
     return counter
 

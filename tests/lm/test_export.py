@@ -10,8 +10,7 @@ from model.export import modelfile
 from model.export.budget import finest_step, fit_model
 from model.export.modelfile import decode_model, encode_model
 from model.export.quantize import fake_quantize, quantize_rows, row_scales
-from model.nn.gpt import MATRIX_NAMES
-from tests.lm.support import bese_lm, random_model, result_of, sets
+from tests.lm.support import MATRIX_NAMES, bese_lm, random_model, result_of, sets
 
 EXPORT = ExportConfig()
 FINEST_STEP = finest_step(EXPORT)

@@ -196,7 +196,7 @@ def test_signals_do_not_stop_finished_training_that_no_file_holds(train, disk, r
         signal.raise_signal(signal.SIGINT)
         return fit_model(*arguments)
 
-    monkeypatch.setattr("model.train.run.fit_model", interrupted)
+    monkeypatch.setattr("model.train.exporting.fit_model", interrupted)
     disk.use_spare(False)
     disk.leave(60_000, at=1)
     disk.stop(at=12)
@@ -206,7 +206,7 @@ def test_signals_do_not_stop_finished_training_that_no_file_holds(train, disk, r
 
 @pytest.mark.parametrize("spare", [False, True])
 def test_slow_scoring_promises_only_a_checkpoint_that_exists(train, disk, monkeypatch, spare):
-    monkeypatch.setattr("model.train.run.MAX_SECONDS", 0)
+    monkeypatch.setattr("model.train.scoring.MAX_SECONDS", 0)
     disk.use_spare(spare)
     disk.leave(60_000, at=1)
     (warning,) = re.findall("warning: scoring took over .*", train().ok().out)

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from model.config import ModelConfig
 from model.nn import parts
 from model.nn.fused.heads import fused_split_heads
 from model.nn.fused.mlp import TILINGS, fused_mlp
@@ -59,7 +60,7 @@ def assert_twins(call, plain, fused, inputs, dtype):
 )
 def test_the_mlp(dtype, tiling, tokens, width, units, leak):
     def call(kernel, x, up, down):
-        return kernel(x, Product(up), Product(down), leak)
+        return kernel(x, Product(up), Product(down), ModelConfig(mlp_leak=leak))
 
     inputs = [torch.randn(shape) for shape in [(2, tokens, width), (units, width), (width, units)]]
     assert_twins(call, parts.mlp, partial(fused_mlp, tiling), inputs, dtype)
@@ -100,7 +101,7 @@ def test_zeros_stay_finite():
     qkv = torch.zeros(1, 2, 4, 8, requires_grad=True)
     weight = Product(torch.zeros(16, 16))
     q, _, _, own = fused_split_heads(qkv, torch.ones(2, 2, 1, 2), torch.zeros(2))
-    out = FUSED.mlp(fused_own_value(q, own, None).flatten(2), weight, weight, 0.5)
+    out = FUSED.mlp(fused_own_value(q, own, None).flatten(2), weight, weight, ModelConfig())
     assert not out.any() and not torch.autograd.grad(out.sum(), qkv)[0].any()
 
 

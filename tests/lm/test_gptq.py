@@ -12,7 +12,15 @@ from model.export.gptq import CalibratedRounding, plan_feedback, round_with_feed
 from model.train.calibration import Calibrator
 from model.train.trainer import Trainer
 from model.world import World
-from tests.lm.support import CPU, bese_lm, random_predictor, random_tokens, result_of, sets
+from tests.lm.support import (
+    CPU,
+    bese_lm,
+    random_model,
+    random_predictor,
+    random_tokens,
+    result_of,
+    sets,
+)
 
 
 def obvious_gptq(weight, scales, moment):
@@ -50,7 +58,7 @@ def test_a_matrix_that_hurts_four_times_as_much_gets_one_more_bit():
     for name, hurt in (("wo", 1.0), ("w_up", 4.0)):
         calibration[f"{name}.inputs"] = torch.eye(8)[None]
         calibration[f"{name}.outputs"] = torch.full((1, 8), hurt)
-    sizes = CalibratedRounding(weights, calibration).sizes
+    sizes = CalibratedRounding(weights, random_model().declared, calibration).sizes
     torch.testing.assert_close(sizes["wo"], 2 * sizes["w_up"])
 
 

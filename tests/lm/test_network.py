@@ -6,9 +6,10 @@ import torch
 
 from model.config import ModelConfig
 from model.nn.cache import KeyValueCache
-from model.nn.gpt import GPT, weight_shapes
+from model.nn.gpt import GPT
 from model.nn.kernels import Kernels, load_flash_attention
-from model.nn.parts import sdpa_attention
+from model.nn.network import declarations
+from model.nn.parts import mlp, sdpa_attention
 from model.recipes import CONFIG_FOLDER, load_config
 from tests.lm import flash_stand_in
 from tests.lm.flash_stand_in import obvious_attention
@@ -27,7 +28,9 @@ def test_logits_equal_the_published_models(shared, recurrent, key):
 
 def test_the_published_config_has_the_published_size():
     config = load_config(CONFIG_FOLDER / "bese_published.toml", {"model.vocab_size": 288})
-    assert sum(shape.numel() for shape in weight_shapes(config.model).values()) == 26_522_716
+    assert (
+        sum(each.shape.numel() for each in declarations(GPT, config.model).values()) == 26_522_716
+    )
     assert config.model.repeated_layers() == [3, 4, 5, 3, 4, 5]
 
 
@@ -89,3 +92,14 @@ def test_flash_attention_is_taken_only_if_it_agrees_with_sdpa(monkeypatch, works
     else:
         with pytest.raises(AssertionError):
             load_flash_attention(CPU, 16)
+
+
+def test_swiglu_is_its_formula():
+    torch.manual_seed(0)
+    network = random_predictor({"model.activation": "swiglu"}).network
+    x, sites = torch.randn(5, 32), network.sites()
+    hidden = (x @ network.w_up[1].T) * torch.nn.functional.silu(x @ network.w_swish[1].T)
+    expected = network.mlp_scale[1] * (hidden @ network.w_down[1].T)
+    torch.testing.assert_close(
+        mlp(x, sites["w_up", 1], sites["w_down", 1], network.config), expected
+    )

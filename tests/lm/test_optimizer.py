@@ -7,14 +7,21 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from model.config import TrainConfig
-from model.nn.gpt import GPT, MATRIX_NAMES, TABLE_NAMES
+from model.nn.gpt import GPT
 from model.nn.kernels import Kernels
 from model.train.loader import ShardLoader, TokenRing
 from model.train.muon import POLAR_EXPRESS, Muon, orthogonalize
 from model.train.schedule import Phase, Position, Schedule
 from model.train.trainer import Trainer
 from model.world import World
-from tests.lm.support import CPU, random_model, random_tokens, tiny_config
+from tests.lm.support import (
+    CPU,
+    MATRIX_NAMES,
+    TABLE_NAMES,
+    random_model,
+    random_tokens,
+    tiny_config,
+)
 
 
 def test_muon_equals_the_one_in_torch():
@@ -23,7 +30,9 @@ def test_muon_equals_the_one_in_torch():
     single = [matrix.clone() for bank in banks for matrix in bank]
     start = [matrix.clone() for matrix in single]
     plain = partial(orthogonalize, normalize_rows=False, polar_express=False)
-    ours = Muon(banks, World(CPU), torch.float32, plain)
+    ours = Muon(
+        banks, TrainConfig(matrix_lr=0.02, weight_decay=0.1), World(CPU), torch.float32, plain
+    )
     theirs = torch.optim.Muon(single, lr=0.02, weight_decay=0.1, momentum=0.9)
     for _ in range(4):
         for bank in banks:
@@ -31,9 +40,8 @@ def test_muon_equals_the_one_in_torch():
         for matrix, gradient in zip(single, (g for b in banks for g in b.grad), strict=True):
             matrix.grad = gradient.clone()
         theirs.step()
-        ours.start_reducing()
-        ours.start_updates(torch.tensor(1.0), 0.9)
-        ours.apply_updates(0.02, 0.1)
+        ours.sum_gradients()
+        ours.step(torch.tensor(1.0), Phase(1.0, 0.9, False, False))
     for got, expected, old in zip((m for b in banks for m in b), single, start, strict=True):
         assert (got - expected).norm() < 0.05 * (expected - old).norm()  # theirs works in bf16
 
@@ -157,3 +165,21 @@ def test_the_ranks_share_one_global_batch(ranks):
         return ShardLoader(ring_of(999), tiny_config(), World(CPU, rank, size)).batch(4)
 
     assert torch.equal(torch.cat([batch(rank, ranks) for rank in range(ranks)]), batch(0, 1))
+
+
+def test_the_rate_warms_up_without_turning_qat_on():
+    schedule = Schedule(TrainConfig(warmup_steps=10))
+    phases = [schedule.phase(step, step / 20_000) for step in (0, 4, 9, 10)]
+    assert [phase.rate for phase in phases] == pytest.approx([0.1, 0.5, 1, 1])
+    assert not any(phase.qat for phase in phases)
+
+
+@pytest.mark.parametrize("cap", [0, 30, 60, 61, 1000])
+def test_the_loss_is_right_for_huge_logits_under_any_cap(cap):
+    trainer = Trainer(tiny_config({"model.logit_cap": cap}), World(CPU), Kernels(), 0.2, False)
+    trainer.model.embed.detach().mul_(5000)
+    (part,) = trainer.passes(random_tokens(8, 17))
+    logits = trainer.model(part.inputs, False)
+    assert logits.max() > 0.5 * (cap or 1000)
+    expected = cross_entropy(logits.flatten(0, 1), part.targets.flatten(), reduction="sum")
+    torch.testing.assert_close(trainer.pass_loss(part, Phase(1, 0.9, False, False)), expected)

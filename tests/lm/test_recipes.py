@@ -5,7 +5,8 @@ import signal
 
 import pytest
 
-from model.nn.gpt import weight_shapes
+from model.nn.gpt import GPT
+from model.nn.network import declarations
 from model.recipes import CONFIG_FOLDER, load_config
 from tests.lm.support import ROOT, bese_lm, finish, result_of, sets, start, torchrun
 from tests.lm.test_compression import TEXT, compress, decompress
@@ -28,7 +29,7 @@ def shrunk(name, corpus, out):
 )
 def test_sizes_are_the_published_ones(name, vocab, millions):
     config = load_config(CONFIG_FOLDER / f"{name}.toml", {"model.vocab_size": vocab})
-    count = sum(shape.numel() for shape in weight_shapes(config.model).values())
+    count = sum(each.shape.numel() for each in declarations(GPT, config.model).values())
     assert round(count / 1e6, 1) == millions
 
 

@@ -63,6 +63,7 @@ def test_a_config_saved_on_windows_reads_the_same(tmp_path, encoding):
         ("model.vocab_size=1024", ["model.vocab_size", "288"]),
         ("model.width=65536", ["model.width", "memory"]),
         ("eval.stride=17", ["eval.stride", "model.seq_len"]),
+        ("model.activation=mish", ["model.activation", "swiglu"]),
         ("export.method=magic", ["export.method"]),
         ("export.max_bytes=1000", ["export.max_bytes", "code"]),
         ("train.max_seconds=0.001", ["train.max_seconds", "too short"]),

@@ -105,7 +105,7 @@ def test_reading_each_loss_one_step_late_as_on_a_gpu_changes_nothing(
             super().__init__(*arguments)
             self.in_flight = 1
 
-    monkeypatch.setattr("model.train.run.Clock", Late)
+    monkeypatch.setattr("model.train.training.Clock", Late)
     bese_lm("train", *tiny, "--out", tmp_path).ok()
     assert model_of(tmp_path) == model_of(run)
     for key in ("step", "train_loss", "val_bpb"):
@@ -307,7 +307,7 @@ def test_a_run_resumed_elsewhere_names_all_its_hardware_and_code(tiny, tmp_path,
 def test_a_run_that_scores_too_slowly_can_be_scored_again(tiny, tmp_path, monkeypatch):
     command = ["train", *tiny, "--out", tmp_path / "run", "--resume"]
     with monkeypatch.context() as patch:
-        patch.setattr("model.train.run.MAX_SECONDS", 0)
+        patch.setattr("model.train.scoring.MAX_SECONDS", 0)
         assert "warning: scoring took over" in bese_lm(*command).ok().out
     slow = result_of(tmp_path / "run")
     assert "Nothing to do" in bese_lm(*command).ok().out

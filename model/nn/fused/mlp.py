@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from model.config import ModelConfig
 from model.nn.fused.launch import Tiled, constexpr, launch, opaque, tl
 from model.nn.parts import Product
 
@@ -118,6 +119,6 @@ class FusedMlp(torch.autograd.Function):
         return inner @ up, inner.T @ x, gradient.T @ hidden, None, None
 
 
-def fused_mlp(tiling: Tiling, x: Tensor, up: Product, down: Product, leak: float) -> Tensor:
+def fused_mlp(tiling: Tiling, x: Tensor, up: Product, down: Product, config: ModelConfig) -> Tensor:
     rows = x.flatten(0, 1).contiguous()
-    return FusedMlp.apply(rows, up.weight, down.weight, leak, tiling).view(x.shape)
+    return FusedMlp.apply(rows, up.weight, down.weight, config.mlp_leak, tiling).view(x.shape)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from matplotlib.axes import Axes
@@ -10,17 +11,12 @@ from matplotlib.lines import Line2D
 
 from bese.errors import BeseError
 from bese.files import atomic_output
+from model.config import ModelConfig
 from model.export.modelfile import MODEL_FORMAT
+from model.nn.gpt import GPT
+from model.nn.network import declarations
 from model.train.folder import RunFolder
 
-PARTS = {
-    "attention": ("wq", "wk", "wv", "wo"),
-    "MLP": ("w_up", "w_down"),
-    "embedding": ("embed",),
-    "bigram, value tables": ("bigram_embed", "bigram_proj", "value_embed", "value_proj"),
-    "n-gram table": ("ngram",),
-    "tokenizer": ("tokenizer",),
-}
 CURVES = {
     "mean_train_loss": "training loss (nats a token)",
     "val_bpb": "validation bits per byte, plain pass",
@@ -31,13 +27,18 @@ ALONG = {"step": "step", "train_seconds": "training time (s)"}
 def bytes_by_part(folder: RunFolder) -> dict[str, int]:
     """Adds up to the model file and the script."""
     blob = folder.model.read_bytes()
-    stored = MODEL_FORMAT.unpack(blob, str(folder.model)).stored_bytes
-    by_array: Counter[str] = Counter()
-    for name, size in stored.items():
-        by_array[name.partition(".")[0]] += size
-    sizes = {part: sum(by_array[name] for name in names) for part, names in PARTS.items()}
+    declared = declarations(GPT, ModelConfig())  # for a run whose settings this network lacks
+    with suppress(BeseError):
+        declared = declarations(GPT, folder.saved_config().model)
+    parts = {name: weight.part for name, weight in declared.items()} | {"ngram": "n-gram table"}
+    sizes: Counter[str] = Counter()
+    for array, size in MODEL_FORMAT.unpack(blob, str(folder.model)).stored_bytes.items():
+        name = array.partition(".")[0]
+        # What this network does not declare, such as the tokenizer, goes by its own name.
+        if name != "probe" and (part := parts.get(name, name)):
+            sizes[part] += size
     sizes["scales, header"] = len(blob) - sum(sizes.values())
-    return sizes | {"code": folder.saved_result().bytes_code}
+    return {**sizes} | {"code": folder.saved_result().bytes_code}
 
 
 def draw_bytes(axes: Axes, folders: Sequence[RunFolder]) -> None:
@@ -46,7 +47,8 @@ def draw_bytes(axes: Axes, folders: Sequence[RunFolder]) -> None:
         axes.text(0.5, 0.5, "no model file", ha="center")
         axes.set_axis_off()
         return
-    means = {part: sum(run[part] for run in exported) / len(exported) for part in exported[0]}
+    parts = dict.fromkeys(part for run in exported for part in run)
+    means = {part: sum(run.get(part, 0) for run in exported) / len(exported) for part in parts}
     bars = axes.barh(list(means), [size / 1000 for size in means.values()], color="slategray")
     axes.bar_label(bars, fmt="{:,.1f}", padding=3)
     axes.set(xlabel="kB, mean of the runs", title=f"{sum(means.values()):,.0f} bytes")

@@ -1,0 +1,150 @@
+"""GPT-2 as a `Network`: a model near the record's strength, for trying export and scoring.
+
+    python benchmarks/gpt2.py distilbert/distilgpt2 --train TEXT... --val TEXT... --bits 4
+
+It prints the bits per byte of the unrounded model, and of a model file from each way of rounding.
+It needs the `transformers` extra.
+"""
+
+import argparse
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import gelu, layer_norm
+
+import bese
+from bese.data.documents import read_documents
+from bese.data.encode import encode_documents
+from model.config import EvalConfig, ExportConfig, ModelConfig
+from model.evaluate.predictor import Predictor
+from model.evaluate.score import Scorer
+from model.export.budget import fit_model
+from model.export.gptq import CalibratedRounding
+from model.export.modelfile import TrainedModel, decode_model
+from model.nn.cache import KeyValueCache
+from model.nn.kernels import Kernels
+from model.nn.network import Network, Sites
+from model.nn.ngram import NgramTable
+from model.nn.segments import Segments
+from model.nn.weights import matrix, scalars, table
+from model.train.calibration import Calibrator
+from model.world import World
+
+# Our name for each part of a block, and its name in transformers.
+PRODUCTS = {"qkv": "attn.c_attn", "wo": "attn.c_proj", "up": "mlp.c_fc", "down": "mlp.c_proj"}
+NORMS = {"attention_norm": "ln_1", "mlp_norm": "ln_2"}
+
+
+class GPT2(Network):
+    def __init__(self, config: ModelConfig, kernels: Kernels) -> None:
+        super().__init__(config, kernels)
+        layers, width = config.layers, config.width
+        self.embed = table(config.vocab_size, width, 0.0, site="head", adapted=True)
+        self.places = table(config.seq_len, width, 0.0)
+        shapes = {"qkv": (3, 1), "wo": (1, 1), "up": (4, 1), "down": (1, 4)}  # in widths
+        for name, (outputs, inputs) in shapes.items():
+            adapted = name in ("qkv", "up")
+            setattr(self, name, matrix(layers, outputs * width, inputs * width, adapted=adapted))
+            setattr(self, f"{name}_bias", scalars(layers, outputs * width, start=0.0))
+        self.attention_norm = scalars(layers, 2, width, start=0.0)  # a gain, then a bias
+        self.mlp_norm = scalars(layers, 2, width, start=0.0)
+        self.final_norm = scalars(2, width, start=0.0)
+
+    def forward(
+        self,
+        tokens: Tensor,
+        recurrent: bool,
+        last: int | None = None,
+        sites: Sites | None = None,
+        cache: KeyValueCache | None = None,
+        one_document: bool = False,
+        segments: Segments | None = None,
+    ) -> Tensor:
+        uses, seen = sites or self.sites(), cache.length if cache else 0
+
+        def product(name: str, i: int, x: Tensor) -> Tensor:
+            return uses[name, i](x) + getattr(self, f"{name}_bias")[i].to(x.dtype)
+
+        def normed(x: Tensor, gain_and_bias: Tensor) -> Tensor:
+            gain, bias = gain_and_bias
+            return layer_norm(x, x.shape[-1:], gain, bias).to(self.dtype)
+
+        places = torch.arange(tokens.shape[1], device=tokens.device).expand_as(tokens)
+        x = uses["embed", 0](tokens[:, seen:]) + uses["places", 0](places[:, seen:])
+        attention = self.kernels.attention
+        for i in range(self.config.layers):
+            qkv = product("qkv", i, normed(x, self.attention_norm[i]))
+            attend = partial(cache.attend, i, attention) if cache else attention
+            heads = attend(*qkv.unflatten(2, (3, self.config.heads, -1)).unbind(2))
+            x = x + product("wo", i, heads.flatten(2))
+            hidden = gelu(product("up", i, normed(x, self.mlp_norm[i])), approximate="tanh")
+            x = x + product("down", i, hidden)
+        if cache:
+            cache.length = tokens.shape[1]
+        return uses["head", 0](normed(x[:, -last:] if last else x, self.final_norm)).to(self.stored)
+
+
+def adapt(theirs: Any, tokenizer: bytes, bos_id: int) -> TrainedModel:
+    """`theirs` is a GPT2LMHeadModel of transformers."""
+    sizes, body = theirs.config, theirs.transformer
+    shape = {"layers": sizes.n_layer, "width": sizes.n_embd, "seq_len": sizes.n_positions}
+    heads = {"heads": sizes.n_head, "kv_heads": sizes.n_head, "rope_dims": 2}
+    config = ModelConfig(vocab_size=sizes.vocab_size, bos_id=bos_id, **shape, **heads)
+
+    def stacked(path: str) -> Tensor:
+        return torch.stack([block.get_parameter(path) for block in body.h])
+
+    weights = {"embed": body.wte.weight, "places": body.wpe.weight}
+    for name, path in PRODUCTS.items():
+        weights |= {name: stacked(f"{path}.weight").mT, f"{name}_bias": stacked(f"{path}.bias")}
+    for name, path in NORMS.items():
+        weights[name] = torch.stack([stacked(f"{path}.weight"), stacked(f"{path}.bias")], dim=1)
+    weights["final_norm"] = torch.stack([body.ln_f.weight, body.ln_f.bias])
+    weights = {name: weight.detach().float().contiguous() for name, weight in weights.items()}
+    scoring = EvalConfig(stride=config.seq_len // 2, tilt=0.0, by_document=True)
+    ngrams = NgramTable.empty(config.vocab_size)
+    return TrainedModel(config, scoring, False, weights, ngrams, tokenizer, GPT2)
+
+
+def calibrated(model: TrainedModel, stream: np.ndarray, world: World) -> CalibratedRounding:
+    network, length = Predictor(model, world.device).network.requires_grad_(), model.config.seq_len
+    calibrator = Calibrator(network, world)
+    for window in torch.from_numpy(stream.astype(np.int64)).unfold(0, length + 1, length):
+        calibrator.add(world.send(window[None]), recurrent=False)
+    return CalibratedRounding(model.weights, model.declared, calibrator.total())
+
+
+def main() -> None:
+    from huggingface_hub import hf_hub_download
+    from transformers import GPT2LMHeadModel
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("name", help="a GPT-2 on the Hugging Face Hub")
+    parser.add_argument("--train", nargs="+", required=True, help="text to calibrate on")
+    parser.add_argument("--val", nargs="+", required=True, help="text to score")
+    parser.add_argument("--documents", type=int, default=8, help="the first so many of each")
+    parser.add_argument("--bits", type=float, default=4.0, help="a weight, in the model file")
+    flags, world = parser.parse_args(), World()
+    tokenizer = bese.load(hf_hub_download(flags.name, "tokenizer.json"))
+    theirs = GPT2LMHeadModel.from_pretrained(flags.name)
+    model = adapt(theirs, tokenizer.to_bytes(), tokenizer.bos_id)
+    train, val = (
+        encode_documents(tokenizer, islice(read_documents(inputs), flags.documents), "challenge")
+        for inputs in (flags.train, flags.val)
+    )
+    scorer = Scorer(val.tokens, val.bytes, world, may_compile=False)
+    print(f"unrounded: {scorer.final(Predictor(model, world.device))[1].bpb:.4f} bpb", flush=True)
+    budget = int(flags.bits / 8 * sum(weight.numel() for weight in model.weights.values()))
+    for method in ("nearest", "gptq"):
+        rounding = calibrated(model, train.tokens, world) if method == "gptq" else None
+        blob, _ = fit_model(model, ExportConfig(method, coder="ans"), budget, rounding)
+        score = scorer.final(Predictor(decode_model(blob, method, GPT2), world.device))[1]
+        print(f"{method}: {score.bpb:.4f} bpb, {len(blob):,} bytes", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,113 @@
+"""Which optimiser moves which weights, and the one step that serves them all."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from model.config import TrainConfig
+from model.nn.kernels import compile_graph
+from model.nn.network import Network
+from model.nn.weights import Role
+from model.train.muon import Muon, orthogonalize
+from model.train.schedule import Phase
+from model.world import World
+
+
+class Optimizer(Protocol):
+    """Every rank makes each call."""
+
+    def sum_gradients(self) -> Tensor:
+        """Over the ranks. Returns this rank's part of the squared norm of the sums."""
+
+    def step(self, clip: Tensor, phase: Phase) -> None:
+        """Move the weights, by the summed gradients times `clip`."""
+
+    def state(self) -> dict[str, Tensor]:
+        """Equal on all ranks, and such that any number of them can restore it."""
+
+    def restore(self, state: dict[str, Tensor]) -> None: ...
+
+
+class Replicated:
+    """Any optimiser of torch.optim, run alike on every rank. A group is a rate and weights."""
+
+    def __init__(
+        self,
+        make: Callable[[list[dict[str, Any]]], torch.optim.Optimizer],
+        groups: list[tuple[float, dict[str, Tensor]]],
+        world: World,
+    ) -> None:
+        self.weights = {name: weight for _, named in groups for name, weight in named.items()}
+        self.rates, self.world = [rate for rate, _ in groups], world
+        self.inner = make([{"params": [*named.values()]} for _, named in groups])
+
+    def sum_gradients(self) -> Tensor:
+        weights: list[Any] = [*self.weights.values()]
+        self.summed = self.world.add_up(torch.cat([weight.grad.flatten() for weight in weights]))
+        return self.summed.square().sum() / self.world.size
+
+    def step(self, clip: Tensor, phase: Phase) -> None:
+        parts = self.summed.mul_(clip).split([each.numel() for each in self.weights.values()])
+        for weight, part in zip(self.weights.values(), parts, strict=True):
+            weight.grad = part.view_as(weight)
+        for group, rate in zip(self.inner.param_groups, self.rates, strict=True):
+            group["lr"] = phase.rate * rate
+        self.inner.step()
+
+    def state(self) -> dict[str, Tensor]:
+        return {
+            f"{name}.{key}": torch.as_tensor(value)
+            for name, weight in self.weights.items()
+            for key, value in self.inner.state.get(weight, {}).items()
+        }
+
+    def restore(self, state: dict[str, Tensor]) -> None:
+        parts = {place: named_after(name, state) for place, name in enumerate(self.weights)}
+        copies = {
+            place: {k: v.clone() for k, v in own.items()} for place, own in parts.items() if own
+        }
+        self.inner.load_state_dict(self.inner.state_dict() | {"state": copies})
+
+
+def named_after(prefix: str, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    pairs = ((name.partition("."), tensor) for name, tensor in state.items())
+    return {rest: tensor for (first, _, rest), tensor in pairs if first == prefix}
+
+
+def choose_optimizers(
+    network: Network, config: TrainConfig, world: World, compiled: bool
+) -> dict[str, Optimizer]:
+    """By the names that their state has in a checkpoint."""
+
+    def with_role(*roles: Role) -> dict[str, Tensor]:
+        return {n: getattr(network, n) for n, w in network.declared.items() if w.role in roles}
+
+    matrices, tables = with_role(Role.MATRIX), with_role(Role.TABLE)
+    rest = with_role(Role.PROJECTION, Role.SCALARS)
+    orthogonalizer = partial(
+        compile_graph(orthogonalize) if compiled else orthogonalize,
+        normalize_rows=config.normalize_rows,
+        polar_express=config.polar_express,
+    )
+    betas, decay = (0.9, config.adam_beta2), config.weight_decay
+    adamw = partial(torch.optim.AdamW, betas=betas, weight_decay=decay, fused=True)
+    return {
+        "muon": Muon([*matrices.values()], config, world, network.dtype, orthogonalizer),
+        "adamw": Replicated(adamw, [(config.table_lr, tables), (config.scalar_lr, rest)], world),
+    }
+
+
+def step_optimizers(
+    optimizers: dict[str, Optimizer], loss: Tensor, phase: Phase, most: float, world: World
+) -> Tensor:
+    """Sum the gradients, clip their norm at `most`, and move the weights. Sums `loss` too."""
+    squares = torch.stack([optimizer.sum_gradients() for optimizer in optimizers.values()]).sum()
+    squares, loss = world.add_up(torch.stack([squares, loss]))
+    clip = ((most or math.inf) / (squares.sqrt() + 1e-6)).clamp(max=1)
+    for optimizer in optimizers.values():
+        optimizer.step(clip, phase)
+    return loss.where(squares.isfinite(), math.nan)  # a broken gradient is a broken step

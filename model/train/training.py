@@ -1,0 +1,188 @@
+"""The first stage of a run: from shards to averaged weights. It owns the clock."""
+
+import hashlib
+import re
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+
+from torch import Tensor
+
+from bese.errors import BeseError
+from model.export.gptq import CalibratedRounding, Calibration
+from model.export.modelfile import TrainedModel
+from model.nn.ngram import NgramTable
+from model.train.calibration import CalibrationPlan
+from model.train.checkpoint import Checkpoint, decode_checkpoint
+from model.train.clock import Clock
+from model.train.folder import Start
+from model.train.loader import ShardLoader, TokenRing
+from model.train.loop import TrainingLoop, warm_up
+from model.train.ngrams import count_ngrams
+from model.train.schedule import Position, Schedule
+from model.train.setup import Setup
+from model.train.terminal import on_stop_signals
+from model.train.trainer import Trainer
+from model.world import enough_memory
+
+SIDE_WORK_SHARE = 0.05  # of the clock, at most, for counting n-grams and again for calibrating
+
+
+@dataclass(frozen=True)
+class Trained:
+    model: TrainedModel  # averaged, and not yet rounded
+    calibration: Calibration  # empty unless export needs it
+    steps: int
+    seconds: float
+    starts: list[Start]
+
+    def rounding(self) -> CalibratedRounding | None:
+        model, sums = self.model, self.calibration
+        return CalibratedRounding(model.weights, model.declared, sums) if sums else None
+
+
+def train_stage(setup: Setup, resume: bool, held: ExitStack) -> Trained:
+    """`held` gets the claim on the run's folder, which must outlast this stage."""
+    with enough_memory("train.micro_batch_tokens"):
+        training = Training(setup)
+        training.learn(resume, held)
+    at, log = training.position, setup.log
+    log.steps_ended()
+    log.line(f"finished steps:{at.step} train_time:{1000 * at.seconds:.0f}ms")
+    if 0 < setup.config.train.max_seconds < at.seconds:
+        log.line("warning: the machine stalled in a step, and the run is over its time cap")
+    return training.so_far()
+
+
+class Training:
+    def __init__(self, setup: Setup) -> None:
+        self.setup, self.config, self.data = setup, setup.config, setup.data
+        self.world, self.log, self.keeper = setup.world, setup.log, setup.keeper
+        self.folder, kernels = setup.keeper.folder, setup.selection.kernels
+        self.trainer = Trainer(self.config, self.world, kernels, setup.plan.step, setup.compiled)
+        self.position = Position()
+        self.calibration: Calibration = {}
+        self.starts: list[Start] = []
+
+    def so_far(self) -> Trained:
+        model, at = self.snapshot(self.trainer.average), self.position
+        return Trained(model, self.calibration, at.step, at.seconds, self.starts)
+
+    def learn(self, resume: bool, held: ExitStack) -> None:
+        config, world = self.config, self.world
+        restored = resume and self.restore()
+        if self.position.progress == 1:  # only export and scoring are left
+            self.starts = world.on_first(lambda: self.open_folder(resume, held))
+            return
+        at, schedule = self.position, Schedule(config.train)
+        loader = ShardLoader(TokenRing(self.data.train), config, world)
+        plan = CalibrationPlan(config, self.trainer.model, loader, world)
+        start_clock = self.prepare_clock(loader, schedule, plan, must_fit=not restored)
+        self.starts = world.on_first(lambda: self.open_folder(resume, held))
+        signals: list[int] = []  # collected, so that the ranks stop together between two steps
+        with on_stop_signals(signals.append):
+            clock = start_clock()
+            if restored:  # the steps may be slower here than where the run began
+                at.progress = schedule.progress(at, clock.reserve())
+            else:
+                self.ngrams = world.on_first(lambda: self.count(loader.ring, clock))
+                at.seconds = at.setup_seconds = clock.read()[0]
+            self.log.last_row_seconds = at.seconds
+            actions = self.validate, partial(self.calibrate, plan, clock), self.save
+            TrainingLoop(self.trainer, loader, schedule, clock, at, self.log, *actions).run(signals)
+            # If no file holds the finished training, nothing may stop its export.
+            must_export = not world.on_first(self.keeper.secure) and at.progress == 1
+            number = int(world.largest(max(signals, default=0))[0])
+            if number and not must_export:
+                advice = self.keeper.advice("Add --resume to the command to go on.")
+                self.log.steps_ended()
+                self.log.line(f"stopped after step {at.step}. {advice}")
+                world.gather(None)  # no rank leaves before rank 0 has said so
+                sys.exit(128 + number)
+        if must_export:
+            held.enter_context(on_stop_signals(signals.append))
+            self.log.line("warning: no file holds this training, so signals will not stop the run")
+
+    def prepare_clock(
+        self, loader: ShardLoader, schedule: Schedule, plan: CalibrationPlan, must_fit: bool
+    ) -> Callable[[], Clock]:
+        """Compile and time the work that is to come. Returns what starts the clock."""
+        cap, step_guess, wrap_up = self.config.train.max_seconds, 0.0, 0.0
+        warming = (
+            self.setup.compiled or cap or self.world.on_gpu
+        )  # where kernels build on first use
+        if warming:
+            step_guess = warm_up(self.trainer, loader, schedule)
+        if warming and self.config.export.method == "gptq":
+            wrap_up = plan.rehearse(schedule.recurrence_states()[-1], SIDE_WORK_SHARE * cap)
+        start_clock = partial(Clock, self.world, cap, self.position.seconds, step_guess, wrap_up)
+        if must_fit and 0 < cap * (1 - 4 * SIDE_WORK_SHARE) < start_clock().reserve():
+            raise BeseError(
+                f"train.max_seconds is {cap:g}, too short for steps of about {step_guess:.2f} s. "
+                "Raise it, set it to 0 for no cap, or lower train.batch_tokens."
+            )
+        return start_clock
+
+    def count(self, ring: TokenRing, clock: Clock) -> NgramTable:
+        limit = SIDE_WORK_SHARE * clock.cap or float("inf")
+        return count_ngrams(ring, self.config, self.world.device, lambda: clock.seconds() < limit)
+
+    def calibrate(self, plan: CalibrationPlan, clock: Clock) -> None:
+        if self.config.export.method == "gptq":
+            self.trainer.model.load_state_dict(self.trainer.average)  # what is exported
+            self.calibration = plan.run(self.position.step, self.position.recurrent, clock)
+            self.log.line(f"calibration_tokens:{self.calibration['tokens']:.0f}")
+
+    def restore(self) -> bool:
+        path = self.folder.checkpoint
+        blob = self.world.on_first(lambda: path.read_bytes() if path.exists() else None)
+        if blob is None:
+            return False
+        checkpoint = decode_checkpoint(blob, str(path))
+        self.folder.require_data(checkpoint.data_fingerprint, self.data.fingerprint)
+        if not self.trainer.fits(checkpoint.state):
+            raise BeseError(
+                f"{path} was made by other code than this network and its optimisers. Resume it "
+                f"with {self.folder.script}, or choose another --out."
+            )
+        self.trainer.restore(checkpoint.state)
+        self.position, self.ngrams = checkpoint.position, checkpoint.ngrams
+        self.calibration, self.keeper.saved_step = checkpoint.calibration, self.position.step
+        self.log.line(f"resumed after step {self.position.step}")
+        return True
+
+    def open_folder(self, resume: bool, held: ExitStack) -> list[Start]:
+        script, step = self.setup.script, self.position.step
+        # A resumed run may change some settings, so the code is also named without them.
+        sources = re.sub(rb'(?s)\nCONFIG = """.*?"""', b"", script, count=1)
+        start = Start(self.setup.hardware, hashlib.sha256(sources).hexdigest())
+        held.enter_context(self.folder.claim(self.config, script, step, resume))
+        starts = self.folder.add_start(start, first=not step)
+        self.log.start()
+        self.log.line(f"code_sha256:{hashlib.sha256(script).hexdigest()}")
+        self.log.line(f"sources_sha256:{start.sources_sha256}")
+        return starts
+
+    def checkpoint(self) -> Checkpoint:
+        """All ranks must call it."""
+        state, fingerprint = self.trainer.state(), self.data.fingerprint
+        return Checkpoint(self.position, fingerprint, state, self.ngrams, self.calibration)
+
+    def save(self) -> None:
+        checkpoint = self.checkpoint()
+        self.world.on_first(lambda: self.keeper.save(checkpoint.encode(), self.position.step))
+
+    def snapshot(self, weights: dict[str, Tensor]) -> TrainedModel:
+        config, recurrent = self.config, self.position.recurrent
+        on_cpu = {name: weight.detach().cpu() for name, weight in weights.items()}
+        return TrainedModel(
+            config.model, config.eval, recurrent, on_cpu, self.ngrams, self.data.tokenizer
+        )
+
+    def validate(self) -> None:
+        predictor = self.setup.predictor(self.snapshot(self.trainer.weights))
+        self.log.validation(
+            self.position.step, self.position.seconds, self.setup.scorer.plain(predictor)
+        )
