@@ -6,7 +6,6 @@ from bese.alphabets import bese, bytewise
 from bese.errors import BeseError
 from bese.tokenizers.bpe import BpeTokenizer
 from bese.tokenizers.contract import MAX_VOCAB_SIZE, Tokenizer
-from bese.tokenizers.cute import FIRST_CODE_POINT, CuteTokenizer
 from bese.tokenizers.envelope import Unsupported, check_seal
 from bese.tokenizers.renumbered import RenumberedTokenizer
 
@@ -32,6 +31,8 @@ def read_native(content: dict[str, Any]) -> Tokenizer:
 
 
 def _read_cute(content: dict[str, Any]) -> Tokenizer:
+    from bese.tokenizers.cute import FIRST_CODE_POINT, CuteTokenizer
+
     for expected, (point, word) in enumerate(content["anchors"], FIRST_CODE_POINT):
         if point != expected:
             raise BeseError(f"the anchor {word!r:.60} does not have U+{expected:X}")
