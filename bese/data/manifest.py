@@ -7,6 +7,7 @@ from typing import Any
 
 from bese.data.shards import SHARD_REMEDY
 from bese.errors import BeseError
+from bese.text_files import read_json_object
 
 MANIFEST_NAME = "manifest.json"
 MANIFEST_FORMAT = "bese-shards"
@@ -30,11 +31,11 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
         return None
     damaged = BeseError(f"{path} is damaged or was edited. {SHARD_REMEDY}")
     try:
-        manifest = json.loads(path.read_bytes())
+        manifest = read_json_object(path)
         if manifest.get("format") != MANIFEST_FORMAT and "checksum" not in manifest:
             return None
         newer = manifest["version"] > MANIFEST_VERSION
-    except (ValueError, AttributeError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError):
         raise damaged from None
     if newer:
         raise BeseError(f"{path} has format version {manifest['version']}. Upgrade bese.")

@@ -1,7 +1,6 @@
 """Shards as the challenge publishes them: a SentencePiece model, and no manifest."""
 
 import hashlib
-import json
 from base64 import b64encode
 from contextlib import suppress
 from pathlib import Path
@@ -20,6 +19,7 @@ from bese.data.official import (
 )
 from bese.data.shards import SHARD_REMEDY, Shard, find_shards, shard_count, shard_name
 from bese.errors import BeseError
+from bese.text_files import read_json_object
 from bese.tokenizers.pieces import PieceDecoder, split_documents
 
 
@@ -61,7 +61,7 @@ def listed_val_tokens(folder: Path) -> int:
     """By the challenge's own manifest.json, two levels above its shards. 0 if it does not say."""
     folder = folder.absolute()
     with suppress(OSError, ValueError, KeyError, TypeError):
-        for entry in json.loads((folder.parent.parent / MANIFEST_NAME).read_bytes())["datasets"]:
+        for entry in read_json_object(folder.parent.parent / MANIFEST_NAME)["datasets"]:
             if entry["name"] == folder.name:
                 return int(entry["stats"]["tokens_val"])
     return 0
