@@ -112,7 +112,8 @@ def varlen_attention(bounds: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     from flash_attn_interface import flash_attn_varlen_func
 
     rows, most = [each.flatten(0, 1) for each in (q, k, v)], q.shape[1]
-    return flash_attn_varlen_func(*rows, bounds, bounds, most, most, causal=True).view(q.shape)
+    of_keys = bounds.view(-1)  # torch 2.13 cannot trace one tensor given twice
+    return flash_attn_varlen_func(*rows, bounds, of_keys, most, most, causal=True).view(q.shape)
 
 
 DENSE_SEGMENTS = SegmentKernel(dense_mask, dense_attention)

@@ -1,5 +1,6 @@
 """Before the clock starts, each kernel is checked against its plain twin and timed beside it."""
 
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from bese.errors import BeseError
 from model.nn.kernels import compile_graph, first_line
 from model.world import World
 
@@ -29,17 +31,20 @@ class Contest:
     inputs: list[Tensor]
     fixed: Callable[[Any], tuple[Any, ...]] = lambda kernel: ()
 
-    def trial(self, kernel: Any, inputs: list[Tensor], compiled: bool) -> Callable[[], Outputs]:
-        """A forward and a backward pass, ready to be repeated."""
+    def trial(
+        self, kernel: Any, draw: int, compiled: bool, exact: bool = False
+    ) -> Callable[[], Outputs]:
+        """A forward and a backward pass, ready to be repeated. Each `draw` has other values."""
         call, fixed = compile_graph(self.call) if compiled else self.call, self.fixed(kernel)
-        inputs = [each.detach().requires_grad_() for each in inputs]
+        inputs = [each.flatten().roll(draw).view_as(each) for each in self.inputs]
+        inputs = [(each.float() if exact else each).requires_grad_() for each in inputs]
         pulls: list[Tensor] = []
 
         def run() -> Outputs:
             results = call(kernel, *fixed, *inputs)
             results = [results] if isinstance(results, Tensor) else [*results]
             if not pulls:
-                random = torch.Generator(results[0].device).manual_seed(1)
+                random = torch.Generator(results[0].device).manual_seed(1 + draw)
                 for each in results:
                     pull = torch.randn(each.shape, generator=random, device=each.device)
                     pulls.append(pull.to(self.inputs[0].dtype).to(each.dtype))
@@ -89,25 +94,43 @@ def seconds_a_call(run: Callable[[], object], world: World) -> float:
     return marks[0].elapsed_time(marks[1]) / 1000 / TIMED_CALLS
 
 
-def try_entrants(contest: Contest, world: World, compiled: bool) -> dict[str, Showing]:
+def require_live_device(world: World, suspect: str) -> None:
+    try:
+        world.synchronize()
+    except RuntimeError as error:
+        raise BeseError(
+            f"the kernel {suspect} has faulted the GPU ({first_line(error)}). Set BESE_NO_TRITON=1 "
+            "to leave out our Triton kernels, or uninstall FlashAttention 3 if it is that."
+        ) from error
+
+
+def fault_of(found: list[Outputs], twins: Outputs, exact: Outputs) -> str:
+    usual = distances(twins, exact)
+    errors = torch.stack([distances(each, exact) for each in found]).amax(0)
+    wrong = ~(errors <= usual * torch.tensor([WHOLE_SLACK, ROW_SLACK]) + NOISE)
+    if not wrong.any():
+        return ""
+    return f"wrong (off by {errors[wrong][0]:.2g}, the twin by {usual[wrong][0]:.2g})"
+
+
+def try_entrants(part: str, contest: Contest, world: World, compiled: bool) -> dict[str, Showing]:
     """On this rank's device."""
     (twin, plain), *rivals = contest.entrants.items()
-    exact = contest.trial(plain, [each.float() for each in contest.inputs], False)()
-    runs = {twin: contest.trial(plain, contest.inputs, compiled)}
-    twins_errors = distances(runs[twin](), exact)
-    allowed = twins_errors * torch.tensor([WHOLE_SLACK, ROW_SLACK]) + NOISE
-    showings = {}
-    for name, kernel in rivals:
+    runs, showings = {twin: contest.trial(plain, 0, compiled)}, {}
+    runs[twin]()
+    for draw, (name, kernel) in enumerate(rivals, 1):
+        if world.rank == 0:  # one that hangs the GPU can give no other sign
+            print(f"trying {name} for {part}", file=sys.stderr, flush=True)
         try:
-            run = contest.trial(kernel, contest.inputs, compiled)
-            # The second call is checked too: it meets the memory that the first has left.
-            errors = torch.maximum(distances(run(), exact), distances(run(), exact))
+            # It goes first on values of its own, so no memory can hold its answer by chance.
+            run = contest.trial(kernel, draw, compiled)
+            found, twins = [run(), run()], contest.trial(plain, draw, compiled)()
+            fault = fault_of(found, twins, contest.trial(plain, draw, False, exact=True)())
         except Exception as error:
-            showings[name] = Showing(fault=f"skipped ({reason_of(error)})")
-            continue
-        if (wrong := ~(errors <= allowed)).any():
-            found, usual = errors[wrong][0], twins_errors[wrong][0]
-            showings[name] = Showing(fault=f"wrong (off by {found:.2g}, {twin} by {usual:.2g})")
+            fault = f"skipped ({reason_of(error)})"
+            require_live_device(world, f"{name} for {part}")
+        if fault:
+            showings[name] = Showing(fault=fault)
         else:
             runs[name] = run
     # They take turns, so that all meet the same clock rate.
@@ -115,9 +138,11 @@ def try_entrants(contest: Contest, world: World, compiled: bool) -> dict[str, Sh
     return showings | {name: Showing(min(times[name] for times in rounds)) for name in runs}
 
 
-def hold_contest(contest: Contest, world: World, compiled: bool) -> tuple[str, dict[str, Showing]]:
+def hold_contest(
+    part: str, contest: Contest, world: World, compiled: bool
+) -> tuple[str, dict[str, Showing]]:
     """The winner, and each entrant's showing on the rank where it did worst. Equal on all ranks."""
-    by_rank = world.gather(try_entrants(contest, world, compiled))
+    by_rank = world.gather(try_entrants(part, contest, world, compiled))
     showings = {
         name: max((each[name] for each in by_rank), key=lambda o: (bool(o.fault), o.seconds))
         for name in contest.entrants

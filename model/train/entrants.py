@@ -13,7 +13,7 @@ from model.nn.fused.heads import fused_split_heads
 from model.nn.fused.mlp import TILINGS, fused_mlp
 from model.nn.fused.own_value import fused_own_value
 from model.nn.kernels import Kernels, flash_attention, number_format
-from model.nn.parts import Product
+from model.nn.parts import Product, qkv_parts
 from model.nn.segments import FLASH_SEGMENTS, FLEX_SEGMENTS, segment_positions
 from model.train.contest import Contest, hold_contest
 from model.train.passes import BatchShare
@@ -58,19 +58,27 @@ class Trials:
     def heads(self, count: int) -> Tensor:
         return self.drawn(*self.shape, count, self.model.head_width)
 
+    def attending(self) -> list[Tensor]:
+        """q, k, and the product within which v lies, as it does in a step."""
+        return [self.heads(count) for count in (*self.head_counts[:2], sum(self.head_counts))]
+
     def attention(self, entrants: dict[str, Any]) -> Contest:
-        inputs = [self.heads(count) for count in self.head_counts]
-        return Contest(entrants, lambda kernel, *qkv: kernel(*qkv), inputs)
+        def call(kernel: Any, q: Tensor, k: Tensor, qkv: Tensor) -> Tensor:
+            return kernel(q, k, qkv_parts(qkv, q.shape[2])[2])
+
+        return Contest(entrants, call, self.attending())
 
     def segment_attention(self, entrants: dict[str, Any]) -> Contest:
         draws = torch.rand(self.shape, generator=torch.Generator().manual_seed(0))
         positions = segment_positions(draws < 2 / self.model.seq_len, self.row)  # as on the web
-        return Contest(
-            entrants,
-            lambda kernel, layout, *qkv: kernel.attend(layout, *qkv),
-            [self.heads(count) for count in self.head_counts],
-            lambda kernel: (kernel.lay_out(positions, self.row > 1, self.world.send),),
-        )
+
+        def call(kernel: Any, layout: Any, q: Tensor, k: Tensor, qkv: Tensor) -> Tensor:
+            return kernel.attend(layout, q, k, qkv_parts(qkv, q.shape[2])[2])
+
+        def layout(kernel: Any) -> tuple[Any]:
+            return (kernel.lay_out(positions, self.row > 1, self.world.send),)
+
+        return Contest(entrants, call, self.attending(), layout)
 
     def split_heads(self, entrants: dict[str, Any]) -> Contest:
         places = self.shape if self.model.documents_apart else self.shape[1:]
@@ -80,9 +88,11 @@ class Trials:
         return Contest(entrants, lambda kernel, qkv, gain: kernel(qkv, rope.to(qkv), gain), inputs)
 
     def remove_own_value(self, entrants: dict[str, Any]) -> Contest:
-        inputs = [self.heads(count) for count in self.head_counts[:2]]
-        inputs += [self.drawn(*self.shape, self.model.heads)] * self.model.head_gate
-        return Contest(entrants, lambda kernel, y, v, gate=None: kernel(y, v, gate), inputs)
+        def call(kernel: Any, heads: Tensor, qkv: Tensor, gate: Tensor | None = None) -> Tensor:
+            return kernel(heads, qkv_parts(qkv, heads.shape[2])[2], gate)
+
+        gates = [self.drawn(*self.shape, self.model.heads)] * self.model.head_gate
+        return Contest(entrants, call, [*self.attending()[::2], *gates])
 
     def mlp(self, entrants: dict[str, Any]) -> Contest:
         width, units, config = self.model.width, self.model.mlp_width, self.model
@@ -123,7 +133,7 @@ def select_kernels(config: Config, world: World, compiled: bool) -> Selection:
         if unused.get(part):
             continue
         entrants = {names.get(part, "plain"): getattr(kernels, part), **rivals}
-        names[part], showings = hold_contest(getattr(trials, part)(entrants), world, compiled)
+        names[part], showings = hold_contest(part, getattr(trials, part)(entrants), world, compiled)
         kernels = replace(kernels, **{part: entrants[names[part]]})
         results = [f"{n} {o.fault or f'{1000 * o.seconds:.3f} ms'}" for n, o in showings.items()]
         report.append(f"kernel {part}: {names[part]} | {' | '.join(results)}")

@@ -1,11 +1,18 @@
 """The second stage of a run: from averaged weights to a model file on disk."""
 
 import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+
+import torch
 
 from model.export.budget import fit_model
 from model.train.setup import Setup
 from model.train.training import Trained
+
+MOST_THREADS = 16  # a container may be allowed far fewer cores than it sees
 
 
 @dataclass(frozen=True)
@@ -15,11 +22,23 @@ class Exported:
     bytes_total: int
 
 
+@contextmanager
+def idle_cores(setup: Setup) -> Iterator[None]:
+    """torchrun gives each rank one thread. While the others wait for rank 0, it takes more."""
+    before = torch.get_num_threads()
+    if setup.world.on_gpu and not setup.config.train.threads:
+        torch.set_num_threads(min(MOST_THREADS, len(os.sched_getaffinity(0))))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 def export_stage(setup: Setup, trained: Trained) -> Exported:
     log, keeper, export = setup.log, setup.keeper, setup.config.export
 
     def write() -> bytes:
-        with keeper.after_training():
+        with keeper.after_training(), idle_cores(setup):
             blob, step = fit_model(trained.model, export, setup.budget, trained.rounding())
             written = keeper.put(keeper.folder.model, blob)
         log.line(f"quantization_step:{step:.4f} qat_step:{setup.plan.step:.4f}")

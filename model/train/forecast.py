@@ -65,6 +65,7 @@ def foretell_scoring(work: list[Batch], world: World, allowed: float) -> tuple[f
         return setting_up, seconds_of(lambda: ready[0](batch.pieces[place]), world)
 
     cold, warm = (sum(timed(-1)) for _ in range(2))  # the largest, which must also fit in memory
+    timed(0)  # the smallest, which may need a graph of its own
     times, began = [], time.perf_counter()
     for choice in spread_out(len(by_size)):
         times.append(timed(choice))

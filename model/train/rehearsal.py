@@ -17,6 +17,7 @@ from model.export.modelfile import decode_model, encode_model
 from model.train.calibration import CalibrationPlan
 from model.train.caps import broken_caps
 from model.train.clock import Clock
+from model.train.exporting import idle_cores
 from model.train.forecast import foretell_scoring, foretell_steps
 from model.train.loader import ShardLoader, TokenRing
 from model.train.loop import TrainingLoop
@@ -112,7 +113,7 @@ class Rehearsal:
             check_collectives(world, self.setup.plan.parameters, self.training.trainer.model.dtype)
         with enough_memory("train.micro_batch_tokens"):
             self.train()
-        with self.part("export"):
+        with self.part("export"), idle_cores(self.setup):
             blob, fault = world.on_first(self.export)
             found.bytes_total, found.faults = len(blob) + len(run.script), fault
         with self.part("disk"):

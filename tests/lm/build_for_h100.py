@@ -59,4 +59,4 @@ if __name__ == "__main__":
             if "attention" not in part:
                 contest = getattr(trials, part)(rivals)
                 for kernel in rivals.values():
-                    contest.trial(kernel, contest.inputs, compiled=False)()
+                    contest.trial(kernel, 0, compiled=False)()

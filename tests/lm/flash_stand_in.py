@@ -1,6 +1,6 @@
 """Stands in for FlashAttention 3's `flash_attn_interface`: its signatures, and what it demands.
 
-As there, the work is an operator that the compiler cannot look into.
+As there, an autograd function calls two operators, of which the second fills in its arguments.
 """
 
 from itertools import pairwise
@@ -33,18 +33,38 @@ def forward(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, longest: int) -> Te
     return each_segment(bounds, q, k, v).contiguous()
 
 
-@torch.library.custom_op("stand_in::backward", mutates_args=())
-def backward(pull: Tensor, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor) -> list[Tensor]:
+@torch.library.custom_op("stand_in::backward", mutates_args=("dq", "dk", "dv"))
+def backward(
+    pull: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bounds: Tensor,
+    dq: Tensor,
+    dk: Tensor,
+    dv: Tensor,
+) -> Tensor:
     found = torch.func.vjp(lambda *qkv: each_segment(bounds, *qkv), q, k, v)[1](pull)
-    return [each.clone(memory_format=torch.contiguous_format) for each in found]
+    for place, gradient in zip((dq, dk, dv), found, strict=True):
+        place.copy_(gradient)
+    return q.new_empty(len(bounds))
 
 
 forward.register_fake(lambda q, *_: q.new_empty(q.shape))
-backward.register_fake(lambda _, *rest: [each.new_empty(each.shape) for each in rest[:3]])
-forward.register_autograd(
-    lambda ctx, pull: (*backward(pull, *ctx.saved_tensors), None, None),
-    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs[:4]),
-)
+backward.register_fake(lambda _, q, k, v, bounds, *places: q.new_empty(bounds.shape))
+
+
+class Varlen(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, q, k, v, of_queries, of_keys, longest):
+        ctx.save_for_backward(q, k, v, of_keys)
+        return forward(q, k, v, of_queries, longest)
+
+    @staticmethod
+    def backward(ctx, pull):
+        gradients = [torch.empty_like(each) for each in ctx.saved_tensors[:3]]
+        backward(pull, *ctx.saved_tensors, *gradients)
+        return *gradients, None, None, None
 
 
 def flash_attn_varlen_func(
@@ -73,8 +93,8 @@ def flash_attn_varlen_func(
     return_attn_probs=False,
 ):
     assert causal and softmax_scale is None and seqused_q is None and seqused_k is None
-    assert cu_seqlens_q is cu_seqlens_k and max_seqlen_q == max_seqlen_k
-    return forward(q, k, v, cu_seqlens_q, max_seqlen_q)
+    assert max_seqlen_q == max_seqlen_k
+    return Varlen.apply(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q)
 
 
 def flash_attn_func(q, k, v, softmax_scale=None, causal=False):

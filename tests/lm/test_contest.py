@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from bese.errors import BeseError
 from model.nn import parts
 from model.nn.kernels import Kernels
 from model.nn.segments import FLASH_SEGMENTS
@@ -62,7 +63,7 @@ def test_a_wrong_a_slow_and_a_broken_kernel_lose_and_the_log_says_why(
     plant(monkeypatch, mlp={"off": spoiled(lambda y: 1.01 * y), "slow": slow, "broken": broken})
     bese_lm("train", *tiny, "--out", tmp_path).ok()
     assert re.search(
-        r"^kernel mlp: plain \| plain 0.977 ms \| off wrong \(off by 0.01, plain by \S+\) "
+        r"^kernel mlp: plain \| plain 0.977 ms \| off wrong \(off by 0.01, the twin by \S+\) "
         r"\| slow 4.883 ms \| broken skipped \(at 3:4: ptxas is not there\)$",
         (tmp_path / "train.log").read_text(),
         re.MULTILINE,
@@ -86,6 +87,31 @@ def test_a_fault_is_found_through_the_noise_of_bf16(monkeypatch, bf16, now, chan
     config = tiny_config({"model.seq_len": 512, "train.batch_tokens": 4096})
     (line,) = select_kernels(config, World(CPU), compiled=False).report
     assert re.match(r"kernel mlp: sound .* faulty (wrong|skipped)", line)
+
+
+def test_a_kernel_that_only_finds_the_answer_left_in_memory_loses(monkeypatch, now):
+    left = [torch.zeros(())]
+
+    def honest(*arguments):
+        y = parts.mlp(*arguments)
+        left[0] = y.detach()
+        return y
+
+    plant(monkeypatch, mlp={"honest": honest, "idle": spoiled(lambda y: y - y.detach() + left[0])})
+    (line,) = select_kernels(tiny_config(), World(CPU), compiled=False).report
+    assert re.match(r"kernel mlp: honest .* idle wrong", line)
+
+
+def test_a_kernel_that_faults_the_device_is_named(monkeypatch, capsys):
+    def dead():
+        raise RuntimeError("CUDA error: an illegal memory access")
+
+    world = World(CPU)
+    world.synchronize = dead
+    plant(monkeypatch, mlp={"Wild": broken})
+    with pytest.raises(BeseError, match=r"Wild for mlp has faulted.*illegal.*BESE_NO_TRITON=1"):
+        select_kernels(tiny_config(), world, compiled=False)
+    assert "trying Wild for mlp" in capsys.readouterr().err
 
 
 def test_every_real_entrant_is_found_sound_and_wins_when_it_is_faster(monkeypatch, bf16, now):
