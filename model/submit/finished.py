@@ -6,6 +6,9 @@ from pathlib import Path
 
 from bese.columns import markdown_table
 from bese.errors import BeseError
+from bese.text_files import read_text_file
+from model.settings import Settings
+from model.submit.script import stated_settings
 from model.submit.statistics import Summary, summarize
 from model.submit.tracks import track_of
 from model.train.folder import RunFolder
@@ -25,6 +28,10 @@ def find_run_folders(path: Path) -> list[RunFolder]:
 class FinishedRun:
     folder: RunFolder
     result: RunResult
+
+    @property
+    def settings(self) -> Settings:
+        return stated_settings(read_text_file(self.folder.config), self.folder.config)
 
     @property
     def track(self) -> str:

@@ -16,11 +16,10 @@ import bese
 from bese.errors import BeseError
 from bese.files import draft_folder
 from model.config import MAX_BYTES
-from model.export.modelfile import read_model
-from model.settings import flatten_config
+from model.export.modelfile import stored_tokenizer
 from model.submit.finished import FinishedRun, find_run_folders, read_finished, score_summary
 from model.submit.readme import submission_readme
-from model.submit.script import portable, script_config
+from model.submit.script import script_settings
 from model.submit.tracks import NON_RECORD_TRACK, RECORD_TRACK
 
 
@@ -35,13 +34,13 @@ class Credits:
 def require_one_recipe(runs: Sequence[FinishedRun]) -> None:
     first = runs[0]
     seeds: dict[int, Path] = {}
-    expected = flatten_config(first.folder.saved_config())
+    expected = first.settings
     for run in runs:
         pair = f"{first.folder.path} and {run.folder.path}"
-        for key, value in flatten_config(run.folder.saved_config()).items():
-            if value != expected[key] and key not in ("train.seed", "data.path", "data.tokenizer"):
+        for key, value in run.settings.items():
+            if value != expected.get(key):
                 raise BeseError(
-                    f"{pair} have different configs: {key} is {expected[key]!r} and {value!r}. "
+                    f"{pair} have different configs: {key} is {expected.get(key)!r} and {value!r}. "
                     "Pack the runs of one sweep."
                 )
         same_data = run.result.data_fingerprint == first.result.data_fingerprint
@@ -57,7 +56,7 @@ def require_intact(run: FinishedRun) -> None:
     for path, digest in ((folder.script, result.code_sha256), (folder.model, result.model_sha256)):
         if hashlib.sha256(path.read_bytes()).hexdigest() != digest:
             raise BeseError(f"{path} is not the file that the run wrote. Restore it, or run again.")
-    if portable(folder.saved_config()) != portable(script_config(folder.script)):
+    if run.settings | script_settings(folder.script) != run.settings:
         raise BeseError(
             f"{folder.config} differs from the config inside {folder.script}, so that script would "
             "not repeat the run. Run again with `bese-lm sweep` and the settings that you want."
@@ -83,8 +82,8 @@ def requirement(package: str) -> str:
 def describe(runs: Sequence[FinishedRun], shown: FinishedRun, credits: Credits) -> dict[str, Any]:
     """The content of submission.json. Its sizes are those of the `shown` run."""
     results, summary = [run.result for run in runs], score_summary(runs)
-    model = shown.folder.saved_config().model
-    shape = f"{model.layers} layers of {model.width}, vocabulary {model.vocab_size}"
+    layers, width, vocab = (shown.settings[f"model.{k}"] for k in ("layers", "width", "vocab_size"))
+    shape = f"{layers} layers of {width}, vocabulary {vocab}"
     blurb = f"{shape}, {shown.result.parameters:,} parameters, mean of {len(runs)} run(s)."
     return {
         "name": credits.name or f"bese, {shape}",
@@ -144,7 +143,9 @@ def pack_runs(source: Path, out: Path, credits: Credits) -> dict[str, Any]:
     # The largest model file goes in, since it is the one that must fit.
     shown = max(runs, key=lambda run: run.result.bytes_total)
     submission = describe(runs, shown, credits)
-    tokenizer = bese.loads(read_model(shown.folder.model).tokenizer)
+    tokenizer = bese.loads(
+        stored_tokenizer(shown.folder.model.read_bytes(), str(shown.folder.model))
+    )
     pieces = tokenizer.kind == "sentencepiece"
     tokenizer_name = "tokenizer.model" if pieces else "tokenizer.json"
     texts = {
@@ -152,7 +153,7 @@ def pack_runs(source: Path, out: Path, credits: Credits) -> dict[str, Any]:
         "README.md": submission_readme(submission, runs, tokenizer_name),
         "requirements.txt": "numpy\ntorch>=2.9.1\n"
         + "sentencepiece\n" * pieces
-        + requirement("constriction") * (shown.folder.saved_config().export.coder == "ans"),
+        + requirement("constriction") * (shown.settings["export.coder"] == "ans"),
     }
     out = out.resolve()
     with draft_folder(out.parent, f".{out.name}.") as draft:

@@ -3,13 +3,13 @@
 import ast
 import base64
 import lzma
+import tomllib
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 from bese.errors import BeseError
-from model.config import Config, TrainConfig
-from model.settings import apply_settings, format_config, parse_config
+from model.config import Config
+from model.settings import Settings, apply_settings, flatten_config, format_config
 from model.submit.bundle import bundle
 from model.submit.sources import Import
 
@@ -38,6 +38,7 @@ if __name__ == "__main__":
 ROOT = Path(__file__).parents[2]
 OWN_NAMES = ("CONFIG", "TOKENIZER", "base64")
 IMPORTS = (Import("", "lzma", None), Import("pathlib", "Path", None))
+OF_ONE_RUN = ("train.seed", "data.path", "data.tokenizer")
 LINE_BYTES = 88
 READABLE_TOKENIZER_BYTES = 8192
 
@@ -52,26 +53,31 @@ def tokenizer_source(tokenizer: bytes) -> str:
     return f"import base64\n\nTOKENIZER = lzma.decompress(base64.b85decode(\n{lines}))\n"
 
 
-def portable(config: Config) -> Config:
-    """The same for every seed, and wherever the data lies."""
-    return replace(
-        config,
-        data=replace(config.data, path="", tokenizer=""),
-        train=replace(config.train, seed=TrainConfig().seed),
-    )
-
-
 def embedded_config(config: Config) -> str:
-    return format_config(portable(config)).replace("\\", "\\\\").replace('"""', '\\"\\"\\"')
+    """The same for every seed, and wherever the data lies."""
+    defaults = flatten_config(Config())
+    portable = apply_settings(config, {key: defaults[key] for key in OF_ONE_RUN})
+    return format_config(portable).replace("\\", "\\\\").replace('"""', '\\"\\"\\"')
 
 
-def script_config(script: Path) -> Config:
-    """Read without running the script. A setting that is newer than it takes its default."""
+def stated_settings(text: str, source: Path) -> Settings:
+    """Unchecked, since an edited script may have settings and values that this package lacks."""
+    try:
+        tables = tomllib.loads(text).items()
+        stated = {f"{title}.{key}": v for title, table in tables for key, v in table.items()}
+    except (tomllib.TOMLDecodeError, AttributeError) as error:
+        raise BeseError(f"{source} holds no valid config: {error}. Restore it.") from None
+    settings = flatten_config(Config()) | stated  # one that is newer takes its default
+    return {key: value for key, value in settings.items() if key not in OF_ONE_RUN}
+
+
+def script_settings(script: Path) -> Settings:
+    """Read without running the script."""
     with suppress(SyntaxError):
         for node in ast.parse(script.read_bytes()).body:
             match node:
                 case ast.Assign(targets=[ast.Name("CONFIG")], value=ast.Constant(str(text))):
-                    return apply_settings(Config(), parse_config(text, str(script)))
+                    return stated_settings(text, script)
     raise BeseError(f"{script} has no CONFIG that can be read. Restore it, or run again.")
 
 

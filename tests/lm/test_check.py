@@ -101,7 +101,7 @@ def test_a_missing_file(entry, name):
 
 
 def test_a_swapped_model_or_script(entry):
-    edit_log(entry / "train_gpt.py", "LOGIT_CAP = 30", "LOGIT_CAP = 31")
+    edit_log(entry / "train_gpt.py", "is_causal=True", "is_causal=None")
     assert failures(entry) == {"checksums"}
 
 

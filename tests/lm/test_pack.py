@@ -9,8 +9,8 @@ from statistics import mean, stdev
 import pytest
 
 from bese.errors import BeseError
-from model.settings import format_config
-from model.submit.script import build_script, script_config
+from model.settings import flatten_config, format_config
+from model.submit.script import build_script, script_settings
 from tests.lm.support import bese_lm, finish, result_of, sets, start, tiny_config, torchrun
 
 CREDITS = ["--author", "Team A", "--github-id", "team-a"]
@@ -153,11 +153,11 @@ def test_a_run_that_its_script_would_not_repeat_is_refused(run, tmp_path):
 def test_a_scripts_config_is_read_without_running_it(tmp_path):
     config, script = tiny_config({"data.kind": 'a"""\\n'}), tmp_path / "train_gpt.py"
     script.write_bytes(b"raise SystemExit\n" + build_script(config, b""))
-    assert script_config(script) == config
+    assert script_settings(script).items() < flatten_config(config).items()
     for text in ("CONFIG = input()", "CONFIG = ("):
         script.write_text(text)
         with pytest.raises(BeseError, match="no CONFIG"):
-            script_config(script)
+            script_settings(script)
 
 
 def test_the_entropy_coder_is_required_in_the_declared_range(tiny, packed, tmp_path):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ from model.evaluate.compression import Compressor
 from model.evaluate.predictor import Predictor
 from model.evaluate.reader import Reader
 from model.evaluate.score import Scorer
-from model.export.modelfile import decode_model
+from model.export.modelfile import decode_model, stored_tokenizer
 from model.submit.check.findings import Finding, verdict
 from model.submit.check.logs import TrainLog
 from model.train.demo import demo_documents
@@ -28,28 +29,33 @@ RESCORE_TOLERANCE = 0.002  # bpb; bf16 on a GPU and fp32 on a CPU round differen
 ScoringProgress = Callable[[], AbstractContextManager[Callable[[float], None]]]
 
 
+def sample_text() -> bytes:
+    """With white space collapsed, so that a normalising tokenizer can restore it too."""
+    words = " ".join(demo_documents()[1]).encode("ascii", "ignore").decode().split()
+    return " ".join(words)[:SAMPLE_CHARACTERS].strip().encode()
+
+
+def lossless(path: Path, log: TrainLog | None) -> Finding:
+    """The one rule that needs no network."""
+    tokenizer, faults = bese.loads(stored_tokenizer(path.read_bytes(), str(path))), []
+    text = bytes(range(256)) * tokenizer.lossless + sample_text()
+    if tokenizer.decode_bytes(tokenizer.encode(text)) != text:
+        faults.append(f"the {tokenizer.kind} tokenizer is lossy: it does not restore a sample")
+    if log and log.word("lossless") != "True":
+        faults.append("the log says that the score is lossy")
+    restores = "any bytes" if tokenizer.lossless else "a sample, and by the log the scored text"
+    return verdict(faults, f"the {tokenizer.kind} tokenizer restores {restores}")
+
+
 class ModelChecks:
     def __init__(self, path: Path, log: TrainLog | None, world: World) -> None:
         self.blob, self.log, self.world = path.read_bytes(), log, world
         self.model = decode_model(self.blob, str(path))
-        self.tokenizer = bese.loads(self.model.tokenizer)
         self.predictor = Predictor(self.model, self.world.device)
         # A GPU's backward pass adds in no fixed order, which would look like seeing the future.
         self.repeatable = Predictor(self.model, torch.device("cpu"))
-        # With white space collapsed, so that a normalising tokenizer can restore it too.
-        words = " ".join(demo_documents()[1]).encode("ascii", "ignore").decode().split()
-        self.sample = " ".join(words)[:SAMPLE_CHARACTERS].strip().encode()
-        self.stream = self.tokenizer.encode_stream([self.sample])
-
-    def lossless(self) -> Finding:
-        tokenizer, faults = self.tokenizer, []
-        probe = bytes(range(256)) + self.sample if tokenizer.lossless else self.sample
-        if tokenizer.decode_bytes(tokenizer.encode(probe)) != probe:
-            faults.append(f"the {tokenizer.kind} tokenizer is lossy: it does not restore a sample")
-        if self.log and self.log.word("lossless") != "True":
-            faults.append("the log says that the score is lossy")
-        restores = "any bytes" if tokenizer.lossless else "a sample, and by the log the scored text"
-        return verdict(faults, f"the {tokenizer.kind} tokenizer restores {restores}")
+        self.sample = sample_text()
+        self.stream = bese.loads(self.model.tokenizer).encode_stream([self.sample])
 
     def predictions(self, tokens: torch.Tensor) -> torch.Tensor:
         """After each of `tokens`, with the windows, tilts and adaptation of the final score."""
@@ -105,9 +111,8 @@ class ModelChecks:
             return Finding("FAIL", f"{folder} holds shards of another tokenizer than the model's")
         if self.log is None or not self.log.scores:
             return Finding("FAIL", "no log gives this model's score")
-        stream = np.concatenate([shard.tokens() for shard in data.val])
         with progress() as show:
-            scorer = Scorer(stream, data.val_bytes, self.world, show_progress=show)
+            scorer = replace(Scorer.of(data, self.world), show_progress=show)
             score = scorer.final(self.predictor)[1]
         claim, faults = self.log.scores[-1][1], []
         if (score.tokens, score.bytes) != (self.log.val_tokens, self.log.last(r"val_bytes:#")):

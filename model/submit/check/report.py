@@ -10,15 +10,17 @@ import bese
 from bese.data.dataset import open_dataset
 from bese.data.official import OFFICIAL_VAL_BYTES
 from bese.errors import BeseError
+from model.export.modelfile import OtherNetworkError
 from model.submit.check.findings import Finding, unchecked
 from model.submit.check.folder import Submission
 from model.submit.check.foreign import ForeignSubmission
-from model.submit.check.model import ModelChecks, ScoringProgress, attempt
-from model.submit.check.packed import PackedSubmission, is_packed
+from model.submit.check.model import ModelChecks, ScoringProgress, attempt, lossless
+from model.submit.check.origin import is_our_code
+from model.submit.check.packed import PackedSubmission, is_packed, start_of
 from model.submit.tracks import NON_RECORD_TRACK, is_eight_h100s
 from model.world import World
 
-MODEL_RULES = ("causal", "sums to 1", "compression", "score")
+NETWORK_RULES = ("causal", "sums to 1", "compression")
 
 
 def stated_lossless(folder: Submission) -> Finding:
@@ -49,28 +51,57 @@ def check_rules(
     yield "time", folder.time()
     yield "logs", folder.agreement()
     yield "byte count", folder.byte_count()
-    reason = "there is no bese model file, and the folder's own code is never run"
-    model = None
     if isinstance(folder, PackedSubmission) and folder.has_model:
-        try:
-            model = world.on_all(lambda: ModelChecks(folder.model, folder.model_log, world))
-        except BeseError as error:
-            yield "model file", Finding("FAIL", str(error))
-            reason = "the model file does not open"
-    if model is None:
+        yield from model_rules(folder, data, world, progress)
+    else:
         yield "lossless", stated_lossless(folder)
-        yield from ((rule, unchecked(reason)) for rule in MODEL_RULES)
+        yield from skip_model("there is no bese model file, and the folder's own code is never run")
+
+
+def skip_model(reason: str) -> list[tuple[str, Finding]]:
+    return [(rule, unchecked(reason)) for rule in (*NETWORK_RULES, "score")]
+
+
+def model_rules(
+    folder: PackedSubmission, data: Path | None, world: World, progress: ScoringProgress
+) -> Iterator[tuple[str, Finding]]:
+    """Our code runs the model, so a pass counts only if something ties ours to the folder's."""
+
+    def open_model() -> ModelChecks | str:
+        try:
+            return ModelChecks(folder.model, folder.model_log, world)
+        except OtherNetworkError as error:
+            return str(error)
+
+    try:
+        model = world.on_all(open_model)
+    except BeseError as error:
+        yield "model file", Finding("FAIL", str(error))
+        yield "lossless", stated_lossless(folder)
+        yield from skip_model("the model file does not open")
         return
-    yield "lossless", attempt(model.lossless)
-    yield "causal", attempt(model.causal)
-    yield "sums to 1", attempt(model.normalized)
-    yield "compression", attempt(model.compression)
+    yield "lossless", attempt(lambda: lossless(folder.model, folder.model_log))
+    if isinstance(model, str):
+        yield from skip_model(model)
+        return
+    rules = model.causal, model.normalized, model.compression
+    findings = [attempt(rule) for rule in rules]
     no_data = unchecked("give --data the validation shards to score the model again")
-    yield "score", attempt(lambda: model.rescore(data, progress)) if data else no_data
+    score = attempt(lambda: model.rescore(data, progress)) if data else no_data
+    tied = score.status == "PASS" or is_our_code(start_of(folder.script, -1))
+    remedy = "--data did not reproduce its score" if data else "only --data can show that it agrees"
+    untied = unchecked(f"train_gpt.py is not the code that bese generates, and {remedy}")
+    for rule, finding in zip(NETWORK_RULES, findings, strict=True):
+        yield rule, finding if tied or finding.status == "FAIL" else untied
+    yield "score", score
 
 
-def leaderboard_fitness(folder: Submission, failed: bool) -> tuple[bool | None, str]:
+def leaderboard_fitness(
+    folder: Submission, findings: dict[str, Finding]
+) -> tuple[bool | None, str]:
     """True, False, or None where the files do not say; and the reasons."""
+    failed = any(finding.status == "FAIL" for finding in findings.values())
+    skipped = [rule for rule, finding in findings.items() if finding.status == "SKIP"]
     entry, against, unknown = folder.entry, ["a rule fails"] * failed, []
     counts = [abs(count / OFFICIAL_VAL_BYTES - 1) < 1e-3 for _, count in folder.implied_bytes()]
     if entry.official_validation is False or not all(counts):
@@ -83,11 +114,14 @@ def leaderboard_fitness(folder: Submission, failed: bool) -> tuple[bool | None, 
         against.append(f"it ran on {entry.hardware}, not on 8 H100s")
     if entry.track == NON_RECORD_TRACK and not against:
         against.append("it is entered on the non-record track")
+    if folder.has_model and {*skipped} & {*NETWORK_RULES}:
+        unknown.append(f"its own network was not checked ({', '.join(skipped)})")
     if against:
         return False, "not fit: " + "; ".join(against)
     if unknown:
         return None, "cannot tell: " + "; ".join(unknown)
-    return True, "fit, as far as checked: the full validation set, on 8 H100s"
+    left = f"; not checked: {', '.join(skipped)}" * bool(skipped)
+    return True, f"fit, as far as checked: the full validation set, on 8 H100s{left}"
 
 
 def check_submission(
@@ -103,6 +137,6 @@ def check_submission(
         findings[rule] = finding
         show(rule, finding)
     failed = world.on_first(lambda: any(each.status == "FAIL" for each in findings.values()))
-    fit, reasons = leaderboard_fitness(folder, failed)
+    fit, reasons = leaderboard_fitness(folder, findings)
     rules = [{"rule": rule} | asdict(finding) for rule, finding in findings.items()]
     return {"passed": not failed, "rules": rules, "leaderboard": {"fit": fit, "detail": reasons}}
