@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Exit, Option
 
 from bese.cli.shared import AsJson, printable
-from model.cli.clone import warn_if_clone_differs
 from model.cli.options import (
     Assignments,
     ConfigName,
@@ -23,6 +22,7 @@ from model.cli.options import (
 )
 from model.cli.training import open_run
 from model.settings import user_settings
+from model.submit.runs.clone import warn_if_clone_differs
 
 if TYPE_CHECKING:
     from model.train.rehearsal import Forecast
@@ -58,7 +58,7 @@ def rehearse(
     status_file: StatusFile = None,
 ) -> None:
     """Try every part of a run briefly, and foretell it. The status is 1 if a cap would break."""
-    from model.submit.runs.launch import count_ranks, hand_back, verdict_on_ranks
+    from model.submit.runs.launch import as_flags, count_ranks, hand_back, verdict_on_ranks
     from model.train.rehearsal import Rehearsal
     from model.train.runlog import PrintMonitor
     from model.world import join_world
@@ -66,14 +66,9 @@ def rehearse(
     warn_if_clone_differs()
     settings, ranks = user_settings(seed, data, assignments or []), count_ranks(nproc_per_node)
     if ranks > 1:
-        given = {"seed": seed, "config": config, "data": data, "out": out}
-        flags = [f"--{name}={value}" for name, value in given.items() if value is not None]
-        flags += [f"--set={each}" for each in assignments or []]
-        raise Exit(
-            verdict_on_ranks(
-                "rehearse", flags + ["--resume"] * resume + ["--json"] * as_json, ranks
-            )
-        )
+        flags = as_flags(assignments or [], seed=seed, config=config, data=data, out=out)
+        flags += as_flags(resume=resume, json=as_json)
+        raise Exit(verdict_on_ranks("rehearse", flags, ranks))
     with join_world() as world, TemporaryDirectory() as scratch:
         monitors = [PrintMonitor(sys.stderr)]
         run = open_run(config, settings, out, resume, world, monitors, Path(scratch))

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from model.cli.clone import warn_if_clone_differs
 from model.cli.options import (
     Assignments,
     ConfigName,
@@ -22,6 +21,7 @@ from model.cli.options import (
     Wandb,
 )
 from model.settings import Settings, user_settings
+from model.submit.runs.clone import warn_if_clone_differs
 from model.train.terminal import forgive_lost_output
 
 if TYPE_CHECKING:
@@ -98,10 +98,12 @@ def sweep(
 ) -> None:
     """Train each seed that is not finished yet, and print and save their table."""
     from model.submit.finished import seed_table
-    from model.submit.runs.sweep import parse_seeds, plan_sweep
+    from model.submit.runs.launch import count_ranks
+    from model.submit.runs.sweep import Sweep, parse_seeds
 
     forgive_lost_output()
     warn_if_clone_differs()
-    numbers = parse_seeds(seeds)
-    planned = plan_sweep(out, config, data, assignments or [], nproc_per_node, wandb, stop_on_cap)
-    print("\n" + seed_table(planned.run(numbers, partial(print, flush=True))), end="")
+    planned = Sweep(out, config, data, assignments or [], stop_on_cap)
+    say = partial(print, flush=True)
+    runs = planned.run(parse_seeds(seeds), count_ranks(nproc_per_node), wandb, say)
+    print("\n" + seed_table(runs), end="")

@@ -9,7 +9,7 @@ from bese.errors import BeseError
 from bese.text_files import read_text_file
 from model.settings import Settings
 from model.submit.script import stated_settings
-from model.submit.statistics import Summary, summarize
+from model.submit.statistics import summarize
 from model.submit.tracks import track_of
 from model.train.folder import RunFolder
 from model.train.result import RunResult
@@ -46,10 +46,6 @@ def read_finished(folder: RunFolder) -> FinishedRun:
     return FinishedRun(folder, folder.saved_result())
 
 
-def score_summary(runs: Sequence[FinishedRun]) -> Summary:
-    return summarize([run.result.val_bpb for run in runs])
-
-
 def seed_table(runs: Sequence[FinishedRun]) -> str:
     """Markdown that also reads well in a terminal."""
     mark = "" if all(run.result.lossless for run in runs) else " lossy"
@@ -58,7 +54,7 @@ def seed_table(runs: Sequence[FinishedRun]) -> str:
         scores = [f"{run.val_bpb:.5f}{mark}", f"{run.val_loss:.5f}"]
         times = [f"{run.train_seconds:.1f}", f"{run.eval_seconds:.1f}"]
         rows.append([str(run.seed), *scores, f"{run.steps:,}", *times, f"{run.bytes_total:,}"])
-    summary = score_summary(runs)
+    summary = summarize([run.result.val_bpb for run in runs])
     spread = "One seed gives no standard deviation and no interval."
     if summary.interval:
         low, high = summary.interval

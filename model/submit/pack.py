@@ -17,9 +17,10 @@ from bese.errors import BeseError
 from bese.files import draft_folder
 from model.config import MAX_BYTES
 from model.export.modelfile import stored_tokenizer
-from model.submit.finished import FinishedRun, find_run_folders, read_finished, score_summary
+from model.submit.finished import FinishedRun, find_run_folders, read_finished
 from model.submit.readme import submission_readme
 from model.submit.script import script_settings
+from model.submit.statistics import summarize
 from model.submit.tracks import NON_RECORD_TRACK, RECORD_TRACK
 
 
@@ -81,7 +82,7 @@ def requirement(package: str) -> str:
 
 def describe(runs: Sequence[FinishedRun], shown: FinishedRun, credits: Credits) -> dict[str, Any]:
     """The content of submission.json. Its sizes are those of the `shown` run."""
-    results, summary = [run.result for run in runs], score_summary(runs)
+    results, summary = [run.result for run in runs], summarize([run.result.val_bpb for run in runs])
     layers, width, vocab = (shown.settings[f"model.{k}"] for k in ("layers", "width", "vocab_size"))
     shape = f"{layers} layers of {width}, vocabulary {vocab}"
     blurb = f"{shape}, {shown.result.parameters:,} parameters, mean of {len(runs)} run(s)."

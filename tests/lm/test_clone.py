@@ -4,7 +4,7 @@ from unittest.mock import patch
 
 import pytest
 
-from model.cli.clone import WARNED, warn_if_clone_differs
+from model.submit.runs.clone import WARNED, warn_if_clone_differs
 from tests.lm.support import ROOT, bese_lm
 
 

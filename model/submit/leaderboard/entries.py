@@ -4,7 +4,7 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from statistics import mean, stdev
 
@@ -22,12 +22,6 @@ from model.train.result import RESULT_VERSION
 SUBMISSION, RESULT = "submission.json", "result.json"
 
 
-@dataclass(frozen=True)
-class ListedRun:
-    entry: Entry
-    recipe: tuple[str, str] | None = None  # code and data; None if the run can join no sweep
-
-
 def collect_entries(paths: Sequence[Path]) -> list[Entry]:
     """Each file is read once, however many paths lead to it. A broken one has no score."""
     files: dict[Path, Path] = {}
@@ -39,7 +33,7 @@ def collect_entries(paths: Sequence[Path]) -> list[Entry]:
     siblings = defaultdict(list)
     for run in map(read_run, results):
         if not any(is_evidence(run, submission) for submission in submissions):
-            siblings[real_path(sweep_folder(run.entry))].append(run)
+            siblings[real_path(sweep_folder(run))].append(run)
     return submissions + [entry for runs in siblings.values() for entry in join_runs(runs)]
 
 
@@ -102,38 +96,37 @@ def filed_track(path: Path) -> str | None:
     return None
 
 
-def read_run(path: Path) -> ListedRun:
+def read_run(path: Path) -> Entry:
     try:
         fields = read_fields(path)
         if as_count(fields.get("version")) not in (None, *range(1, RESULT_VERSION + 1)):
             raise BeseError(f"{path} is not a result that this bese reads. Upgrade bese.")
     except BeseError as error:
-        return ListedRun(Entry(path, "run", folder_name(path), notes=(str(error),)))
+        return Entry(path, "run", folder_name(path), notes=(str(error),))
     entry = parse_entry(path, fields)
     seed, fingerprint = fields.get("seed"), as_text(fields.get("data_fingerprint"))
     scores = {str(seed): entry.val_bpb} if entry.val_bpb and isinstance(seed, int) else {}
     stated = [as_number(fields.get(k)) for k in ("bytes_total", "train_seconds", "eval_seconds")]
     amounts = [math.inf if amount is None else amount for amount in stated]
     comparable = bool(entry.official_validation and entry.lossless)
-    entry = replace(
+    code = entry.code_sha256
+    return replace(
         entry,
         kind="run",
         name=folder_name(path),
         track=track_of(comparable, entry.hardware or "", *amounts),
         seed_scores=scores,
         official_validation=bool(entry.official_validation),
+        recipe=(code, fingerprint) if scores and code and fingerprint else None,
     )
-    if scores and entry.code_sha256 and fingerprint:
-        return ListedRun(entry, (entry.code_sha256, fingerprint))
-    return ListedRun(entry)
 
 
-def is_evidence(run: ListedRun, submission: Entry) -> bool:
+def is_evidence(run: Entry, submission: Entry) -> bool:
     """A result inside a submission's folder is no entry, unless it is a further run of ours."""
     folder = real_path(submission.path).parent
-    inside = submission.path.name == SUBMISSION and real_path(run.entry.path).is_relative_to(folder)
+    inside = submission.path.name == SUBMISSION and real_path(run.path).is_relative_to(folder)
     foreign = run.recipe is None and submission.bese_version is None
-    return inside and (foreign or share_a_run(run.entry, submission))
+    return inside and (foreign or share_a_run(run, submission))
 
 
 def share_a_run(one: Entry, other: Entry) -> bool:
@@ -146,18 +139,18 @@ def sweep_folder(run: Entry) -> Path:
     return Path(os.path.normpath(run.path.parent / ".."))
 
 
-def join_runs(siblings: list[ListedRun]) -> list[Entry]:
+def join_runs(siblings: list[Entry]) -> list[Entry]:
     """Runs of one recipe become one sweep. A seed counts once: its repeats stand alone."""
     sweeps: dict[tuple[str, str], dict[str, Entry]] = defaultdict(dict)
     alone = []
     for run in siblings:
-        entry, seed = run.entry, next(iter(run.entry.seed_scores), "")
+        seed = next(iter(run.seed_scores), "")
         if run.recipe is None:
-            alone.append(entry)
+            alone.append(run)
         elif seed in sweeps[run.recipe]:
-            alone.append(replace(entry, notes=(*entry.notes, f"it repeats seed {seed}")))
+            alone.append(replace(run, notes=(*run.notes, f"it repeats seed {seed}")))
         else:
-            sweeps[run.recipe][seed] = entry
+            sweeps[run.recipe][seed] = run
     joined = [join_sweep(list(runs.values()), len(sweeps) > 1) for runs in sweeps.values()]
     return joined + alone
 
@@ -173,7 +166,7 @@ def join_sweep(runs: list[Entry], among_others: bool) -> Entry:
     lossless = {run.lossless for run in runs}
     notes = [note for run in runs for note in run.notes]
     seeds = sorted(folder.glob("seed*/"))
-    if failed := [seed.name for seed in seeds if read_run(seed / RESULT).entry.val_bpb is None]:
+    if failed := [seed.name for seed in seeds if read_run(seed / RESULT).val_bpb is None]:
         notes.append(f"left out, with no score: {', '.join(failed)}")
     return replace(
         lead,

@@ -15,7 +15,7 @@ from bese.cli.shared import counted
 from bese.columns import markdown_table
 from model.config import MAX_BYTES
 from model.submit.leaderboard.ranking import OFFICIAL, Group, Leaderboard, Row
-from model.submit.leaderboard.significance import MARGIN_NATS, SIGNIFICANCE, Comparison, over_cap
+from model.submit.leaderboard.significance import MARGIN_NATS, SIGNIFICANCE, Comparison
 from model.submit.markup import csv_text, markdown_text, terminal_text
 
 HEADINGS = ("rank", "bpb", "seeds", "bytes", "name", "author", "notes")
@@ -45,7 +45,7 @@ def row_fields(group: Group, row: Row) -> dict[str, Any]:
         "track": group.track,
         "validation": group.validation,
         "lossless": entry.lossless,
-        "over_cap": over_cap(entry),
+        "over_cap": entry.over_cap,
         "kind": entry.kind,
         "author": entry.author,
         "date": entry.date,
@@ -150,7 +150,7 @@ def cells(row: Row) -> list[str]:
     entry = row.entry
     score = "no score" if entry.val_bpb is None else f"{entry.val_bpb:.5f}"
     excess = (entry.bytes_largest or 0) - MAX_BYTES
-    notes = [f"over the cap by {counted(excess, 'byte')}"] if over_cap(entry) else []
+    notes = [f"over the cap by {counted(excess, 'byte')}"] if entry.over_cap else []
     return [
         str(row.rank or "–"),
         score + (" lossy" if entry.lossless is False else ""),

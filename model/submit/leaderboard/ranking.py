@@ -10,7 +10,7 @@ from bese.data.official import OFFICIAL_VAL_BYTES
 from bese.errors import BeseError
 from model.submit.leaderboard.entries import collect_entries, filed_track, real_path, share_a_run
 from model.submit.leaderboard.records import Entry
-from model.submit.leaderboard.significance import Comparison, compare, over_cap
+from model.submit.leaderboard.significance import Comparison, compare
 from model.submit.tracks import NON_RECORD_TRACK, RECORD_TRACK
 
 OFFICIAL = "official"
@@ -34,7 +34,7 @@ class Row:
         entry = self.entry
         raised = {
             "lossy": entry.lossless is False,
-            "over_cap": over_cap(entry),
+            "over_cap": entry.over_cap,
             "no_score": entry.val_bpb is None,
             "no_size": entry.bytes_total is None,
         }
@@ -78,7 +78,7 @@ def group_order(group: Group) -> tuple[bool, bool, int, str, str]:
 
 
 def is_ranked(entry: Entry) -> bool:
-    return entry.val_bpb is not None and not over_cap(entry)
+    return entry.val_bpb is not None and not entry.over_cap
 
 
 def rank_of(entry: Entry, peers: list[Entry]) -> int | None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import mean
 
+from model.config import MAX_BYTES
 from model.submit.leaderboard.fields import (
     Fields,
     as_count,
@@ -61,8 +62,13 @@ class Entry:
     val_bytes: int | None = None
     data: str | None = None
     code_sha256: str | None = None
+    recipe: tuple[str, str] | None = None  # a run's code and data; None if it can join no sweep
     bese_version: str | None = None
     notes: tuple[str, ...] = ()
+
+    @property
+    def over_cap(self) -> bool:
+        return (self.bytes_largest or 0) > MAX_BYTES
 
     @property
     def seeds_agree(self) -> bool:

@@ -6,10 +6,9 @@ the rule as written, and no challenger can shrink the margin by its own choice o
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 
 from bese.data.official import OFFICIAL_VAL_BYTES, OFFICIAL_VAL_TOKENS
-from model.config import MAX_BYTES
 from model.submit.leaderboard.records import Entry
 from model.submit.statistics import Summary, lower_by, summarize
 
@@ -35,10 +34,6 @@ class Comparison:
     t: float | None = None
     degrees_of_freedom: float | None = None
     p_value: float | None = None
-
-
-def over_cap(entry: Entry) -> bool:
-    return (entry.bytes_largest or 0) > MAX_BYTES
 
 
 def nats_per_bpb(record: Entry) -> tuple[float, str]:
@@ -78,7 +73,7 @@ def compare(entry: Entry, record: Entry) -> Comparison:
         return replace(result, reason="it does not give every seed's score")
     if (test := lower_by(sample, reference, margin)) is None:
         return replace(result, reason="its seeds all have the same score, so there is no test")
-    if over_cap(entry):
+    if entry.over_cap:
         reason = "it is over the size cap"
     elif gain <= margin:
         reason = "the gain does not exceed the margin"
@@ -86,10 +81,8 @@ def compare(entry: Entry, record: Entry) -> Comparison:
         reason = f"p is {'' if test.p_value < SIGNIFICANCE else 'not '}below {SIGNIFICANCE}"
     return replace(
         result,
-        beats=test.p_value < SIGNIFICANCE and not over_cap(entry),
+        beats=test.p_value < SIGNIFICANCE and not entry.over_cap,
         reason=reason,
         test="one_sample" if reference.std is None else "welch",
-        t=test.t,
-        degrees_of_freedom=test.degrees_of_freedom,
-        p_value=test.p_value,
+        **asdict(test),
     )

@@ -1,10 +1,14 @@
 """Noticing that the clone in the working folder is not the package that runs."""
 
+import os
+import sys
 from pathlib import Path
 
 import bese
 import model
 from model.recipes import CONFIG_FOLDER
+
+WARNED = "_BESE_WARNED_OF_CLONE"  # in the environment, so that the runs of a sweep stay silent
 
 
 def contents(folder: Path, pattern: str) -> dict[Path, bytes]:
@@ -30,3 +34,19 @@ def differing_files(clone: Path) -> list[Path]:
         ours, theirs = contents(in_use, pattern), contents(clone / name, pattern)
         differing += [name / f for f in sorted(ours | theirs) if ours.get(f) != theirs.get(f)]
     return differing
+
+
+def warn_if_clone_differs() -> None:
+    """Once, from rank 0."""
+    if WARNED in os.environ or os.environ.get("RANK", "0") != "0":
+        return
+    clone = find_clone(Path.cwd())
+    if clone and (files := differing_files(clone)):
+        os.environ[WARNED] = "1"
+        more = f" and {len(files) - 1} more" if files[1:] else ""
+        print(
+            f"warning: this command runs the package in {Path(model.__file__).parents[1]}, not "
+            f"the clone in {clone}, which differs from it in {files[0]}{more}. "
+            "To use the clone, run `pip install -e .` in it.",
+            file=sys.stderr,
+        )

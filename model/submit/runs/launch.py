@@ -33,6 +33,13 @@ def count_ranks(asked: int | None) -> int:
     return 1 if under_torchrun() else asked or torch.cuda.device_count() or 1
 
 
+def as_flags(assignments: Sequence[str] = (), **options: object) -> list[str]:
+    """What gives a command these options again."""
+    given = [(name, value) for name, value in options.items() if value is not None]
+    flags = [f"--{name}" + f"={v}" * (v is not True) for name, v in given if v is not False]
+    return flags + [f"--set={each}" for each in assignments]
+
+
 def launch(arguments: Sequence[str], ranks: int) -> Ending:
     """Waits for the command, and passes stop signals on to it."""
     launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]

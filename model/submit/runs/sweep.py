@@ -3,26 +3,18 @@
 import hashlib
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from bese.data.dataset import Dataset
 from bese.errors import BeseError
 from bese.files import write_atomic
-from model.config import Config
 from model.recipes import find_config, load_config
 from model.settings import apply_settings, user_settings
-from model.submit.finished import (
-    FinishedRun,
-    find_run_folders,
-    read_finished,
-    score_summary,
-    seed_table,
-)
-from model.submit.runs.launch import count_ranks, launch, under_torchrun
+from model.submit.finished import FinishedRun, find_run_folders, read_finished, seed_table
+from model.submit.runs.launch import as_flags, launch, under_torchrun
 from model.submit.runs.opening import open_run_data
 from model.submit.script import build_script
+from model.submit.statistics import summarize
 from model.train.caps import Cap, broken_caps
 from model.train.folder import RunFolder
 
@@ -39,21 +31,27 @@ def parse_seeds(text: str) -> list[int]:
     return seeds
 
 
-@dataclass(frozen=True)
 class Sweep:
-    """`flags` make `bese-lm train` arrive at `config` and `data`."""
-
-    out: Path
-    config: Config
-    data: Dataset
-    flags: Sequence[str]
-    ranks: int
-    stop_on_cap: bool
+    def __init__(
+        self, out: Path, name: str | None, data: Path | None, sets: list[str], stop_on_cap: bool
+    ) -> None:
+        if under_torchrun():
+            raise BeseError(
+                "a sweep starts torchrun itself. Run it directly, with --nproc-per-node."
+            )
+        settings = user_settings(None, data, sets)
+        path = find_config(name, settings)
+        with TemporaryDirectory() as scratch:
+            self.config, self.data = open_run_data(load_config(path, settings), Path(scratch))
+        self.out, self.stop_on_cap = out, stop_on_cap
+        self.flags = as_flags(sets, config=path, data=data, resume=True)
 
     def folder(self, seed: int) -> RunFolder:
         return RunFolder(self.out / f"seed{seed}")
 
-    def run(self, seeds: Sequence[int], say: Callable[[str], None]) -> list[FinishedRun]:
+    def run(
+        self, seeds: Sequence[int], ranks: int, wandb: bool, say: Callable[[str], None]
+    ) -> list[FinishedRun]:
         # Every folder is looked at first, so that a clash does not wait for hours of training.
         finished = [seed for seed in seeds if self.is_finished(seed)]
         for seed in finished:
@@ -66,7 +64,7 @@ class Sweep:
         for seed in seeds:
             say(f"seed {seed}: {'finished, skipped' if seed in finished else 'training'}")
             if seed not in finished:
-                self.train(seed)
+                self.train(seed, ranks, wandb)
                 self.require_caps(seed)
         runs = [read_finished(self.folder(seed)) for seed in seeds]
         save_sweep(self.out, runs)
@@ -81,11 +79,10 @@ class Sweep:
         folders = map(self.folder, seeds)
         return [f.path.name for f in folders if f.saved_result().code_sha256 != code]
 
-    def train(self, seed: int) -> None:
+    def train(self, seed: int, ranks: int, wandb: bool) -> None:
         folder = self.folder(seed)
-        ending = launch(
-            ["train", *self.flags, "--resume", f"--seed={seed}", f"--out={folder.path}"], self.ranks
-        )
+        own = as_flags(seed=seed, out=folder.path, wandb=wandb)
+        ending = launch(["train", *self.flags, *own], ranks)
         if ending.status:
             outlook = f"With no checkpoint in {folder.path}, the same command starts it again."
             if folder.checkpoint.is_file() or folder.result.exists():
@@ -136,28 +133,8 @@ class Sweep:
         return f"{move}run the same command{added}{kept * (broken.path.name not in again)}"
 
 
-def plan_sweep(
-    out: Path,
-    name: str | None,
-    data: Path | None,
-    assignments: list[str],
-    ranks: int | None,
-    wandb: bool,
-    stop_on_cap: bool,
-) -> Sweep:
-    if under_torchrun():
-        raise BeseError("a sweep starts torchrun itself. Run it directly, with --nproc-per-node.")
-    settings = user_settings(None, data, assignments)
-    path = find_config(name, settings)
-    with TemporaryDirectory() as scratch:
-        config, dataset = open_run_data(load_config(path, settings), Path(scratch))
-    flags = [f"--config={path}", *(f"--set={each}" for each in assignments)]
-    flags += [f"--data={data}"] * bool(data) + ["--wandb"] * wandb
-    return Sweep(out, config, dataset, flags, count_ranks(ranks), stop_on_cap)
-
-
 def save_sweep(out: Path, runs: Sequence[FinishedRun]) -> None:
-    summary = score_summary(runs)
+    summary = summarize(scores := [run.result.val_bpb for run in runs])
     report = {
         "version": SWEEP_VERSION,
         "val_bpb": summary.mean,
@@ -165,7 +142,7 @@ def save_sweep(out: Path, runs: Sequence[FinishedRun]) -> None:
         "val_bpb_ci95": summary.interval,
         "lossless": all(run.result.lossless for run in runs),
         "seeds": [run.result.seed for run in runs],
-        "seed_val_bpb": [run.result.val_bpb for run in runs],
+        "seed_val_bpb": scores,
     }
     write_atomic(out / "sweep.json", json.dumps(report, indent=2) + "\n")
     write_atomic(out / "sweep.md", seed_table(runs))
