@@ -11,7 +11,7 @@ import pytest
 from bese.errors import BeseError
 from model.settings import flatten_config, format_config
 from model.submit.script import build_script, script_settings
-from tests.lm.support import bese_lm, finish, result_of, sets, start, tiny_config, torchrun
+from tests.lm.support import ROOT, bese_lm, finish, result_of, sets, start, tiny_config, torchrun
 
 CREDITS = ["--author", "Team A", "--github-id", "team-a"]
 ABSENT = [
@@ -79,6 +79,25 @@ def test_the_script_alone_gives_the_packages_model_file(packed, tiny, corpus, tm
     assert (theirs / "model.bin").read_bytes() == (ours / "model.bin").read_bytes()
     assert result_of(theirs)["ranks"] == 2
     assert result_of(theirs)["bytes_code"] == result_of(ours)["bytes_code"]
+
+
+def test_a_researchers_edits_train_alike_from_the_clone_and_from_its_script(tiny, run, tmp_path):
+    clone = tmp_path / "clone"
+    for name in ("bese", "model"):
+        shutil.copytree(ROOT / name, clone / name)
+    (clone / "model/nn/mine.py").write_text("DAMPING = {}\nfor i in (1, 2):\n    DAMPING[i] = i\n")
+    with (clone / "model/nn/gpt.py").open("a") as file:
+        file.write(
+            "from . import mine, parts\n"
+            "DAMPING = mine.DAMPING[2]\n"
+            "def gelu(z, config):\n    return z.tanh() / DAMPING\n"
+            "parts.ACTIVATIONS['leaky_relu_squared'] = gelu\n"
+        )
+    ours, again = tmp_path / "ours", tmp_path / "again"
+    finish(start("-m", "model.cli", "train", *tiny, "--out", ours, cwd=clone))
+    finish(start(ours / "train_gpt.py", *tiny[2:], "--out", again, cwd=tmp_path))
+    assert (again / "model.bin").read_bytes() == (ours / "model.bin").read_bytes()
+    assert result_of(ours)["val_bpb"] != result_of(run)["val_bpb"]
 
 
 def test_the_script_keeps_its_kernels(packed):
