@@ -1,4 +1,4 @@
-"""The one exception that stands for a user's mistake."""
+"""The one exception that stands for a user's mistake, and errors put into words."""
 
 
 class BeseError(ValueError):
@@ -14,3 +14,7 @@ def cause_of(error: BeseError | OSError) -> str:
 
 def describe_error(error: BeseError | OSError) -> str:
     return f"error: {cause_of(error)}"
+
+
+def first_line(error: BaseException) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0]

@@ -10,6 +10,11 @@ from typing import BinaryIO
 from bese.errors import BeseError
 
 
+def real_path(path: Path) -> Path:
+    """Unlike `Path.resolve`, this accepts a loop of links in every Python."""
+    return Path(os.path.realpath(path))
+
+
 def cannot_write(path: Path, error: OSError) -> BeseError:
     return BeseError(
         f"cannot write {path}: {error.strerror or error}. Make room, or choose another place."
@@ -28,7 +33,7 @@ def atomic_output(path: Path) -> Iterator[BinaryIO]:
         with path.open("wb") as file:
             yield file
         return
-    target = Path(os.path.realpath(path))
+    target = real_path(path)
     draft = target.with_name(f".{target.name}.{os.getpid()}.part")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -9,7 +9,7 @@ import typer
 from typer import Option
 
 import bese
-from bese.cli.shared import Field, Workers
+from bese.cli.shared import DEFAULT_TOKENIZER, Field, TokenizerName, Workers
 from bese.columns import plain_table
 from bese.errors import BeseError
 
@@ -36,7 +36,7 @@ Overwrite = Annotated[bool, Option("--overwrite", help="Replace the data that --
 
 def prepare(
     out: Out,
-    tokenizer: Annotated[str, Option(metavar="NAME|FILE", help="The tokenizer.")] = "bese288",
+    tokenizer: TokenizerName = DEFAULT_TOKENIZER,
     train: Annotated[
         list[str] | None, Option(metavar="INPUT...", help="Files, folders, globs, or - for a pipe.")
     ] = None,

@@ -7,7 +7,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from bese.errors import BeseError
+from bese.errors import BeseError, first_line
 
 PREFIXES = ("tiktoken:", "hf:")
 
@@ -59,9 +59,8 @@ def _load_pretrained(name: str) -> Any:
             return transformers.PreTrainedTokenizerFast(tokenizer_file=name)
         return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except Exception as error:  # its Rust core raises the bare class
-        cause = str(error).strip().partition("\n")[0]
         raise BeseError(
-            f"transformers cannot load the tokenizer {name!r}: {cause!r:.200}. "
+            f"transformers cannot load the tokenizer {name!r}: {first_line(error)!r:.200}. "
             "Name a model on the Hub, a folder or a tokenizer.json."
         ) from None
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from bese.api import load
 from bese.cute.kept import SHARDS
 from bese.errors import BeseError
-from bese.files import cannot_write, draft_folder, write_atomic
+from bese.files import cannot_write, draft_folder, real_path, write_atomic
 from bese.text_files import read_json_object
 from bese.tokenizers.cute import CuteTokenizer
 from bese.tokenizers.cute_export import tokenizer_config, tokenizer_json
@@ -28,7 +28,7 @@ def write_tokenizer(tokenizer: CuteTokenizer, folder: Path) -> None:
 
 
 def refuse_to_replace_input(path: Path, output: Path) -> None:
-    real, real_output = Path(os.path.realpath(path)), Path(os.path.realpath(output))
+    real, real_output = real_path(path), real_path(output)
     if real == real_output or real.is_relative_to(real_output / SHARD_FOLDER):
         raise BeseError(
             f"the output {output} would replace the corpus {path}. Name another folder."

@@ -17,6 +17,7 @@ from bese.data.documents import format_by_name, read_files
 from bese.data.reading.inputs import STDIN, detect_encoding, match_input, open_input
 from bese.data.reading.records import note
 from bese.errors import BeseError
+from bese.files import real_path
 
 DATA_SETS = ("jsonl", "parquet")
 TABLES = ("json", "csv", "tsv")  # in a folder of code these are source files
@@ -50,7 +51,7 @@ class Sources:
         self.label = ", ".join(inputs)
         self.skipped: Counter[str] = Counter()
         self.roots = [_root(name, path) for name in inputs for path in match_input(name)]
-        self._config, self._output = config, Path(os.path.realpath(output))
+        self._config, self._output = config, real_path(output)
         self._licences = LicenceFilter(config.licences) if config.licences else None
         self._entered: set[Path] = set()
         self._seen: set[bytes] = set()

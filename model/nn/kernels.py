@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bese.errors import first_line
 from model.nn.parts import mlp, remove_own_value, sdpa_attention, split_heads
 from model.nn.segments import DENSE_SEGMENTS, FLEX_SEGMENTS, SegmentKernel
 
@@ -31,10 +32,6 @@ class Kernels:
     split_heads: Callable[..., tuple[Tensor, ...]] = split_heads
     remove_own_value: Callable[..., Tensor] = remove_own_value
     mlp: Callable[..., Tensor] = mlp
-
-
-def first_line(error: BaseException) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[0]
 
 
 def load_flash_attention(device: torch.device, head_width: int) -> Attention:

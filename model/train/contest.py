@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from bese.errors import BeseError
-from model.nn.kernels import compile_graph, first_line
+from bese.errors import BeseError, first_line
+from model.nn.kernels import compile_graph
 from model.world import World
 
 # How much further from fp32 than its twin a kernel may be: over a tensor, and in its worst row.

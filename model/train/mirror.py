@@ -7,8 +7,8 @@ from queue import SimpleQueue
 from threading import Thread
 from typing import Any
 
+from bese.errors import first_line
 from model.config import Config
-from model.nn.kernels import first_line
 from model.settings import flatten_config
 from model.train.folder import RunFolder
 from model.train.runlog import Monitor

@@ -13,16 +13,12 @@ from threading import Event
 from bese.data.building.workspace import InterruptedRun
 from bese.data.reading.inputs import ChunkReader
 from bese.data.shards import file_sha256
-from bese.errors import BeseError
+from bese.errors import BeseError, first_line
 
 RETRY_WAITS = (0.5, 2.0, 8.0)  # seconds before each new try that follows one with no progress
 _TIMEOUT = 30
 _CHUNK = 1 << 20
 _log = logging.getLogger(__name__)
-
-
-def first_line(error: BaseException) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)[:300]
 
 
 def _headers() -> dict[str, str]:
@@ -85,7 +81,7 @@ class RemoteFile:
             if start < self.size:
                 event = (
                     f"the download of {self.name} broke off at byte {start:,} of "
-                    f"{self.size:,} ({cause})."
+                    f"{self.size:,} ({cause:.300})."
                 )
                 if (wait := next(waits, None)) is None:
                     raise InterruptedRun(f"{event} Run the same command again to go on.")
@@ -174,8 +170,8 @@ class Repository:
             ) from None
         except Exception as error:  # each HTTP client has a family of its own
             raise InterruptedRun(
-                f"cannot reach {self.name} on the Hub ({first_line(error)}). Check the network "
-                "and run the command again, or name a local copy with --repo."
+                f"cannot reach {self.name} on the Hub ({first_line(error):.300}). Check the "
+                "network and run the command again, or name a local copy with --repo."
             ) from None
         if size is None or not facts.etag:
             raise BeseError(f"{url()} came with no size or tag. Check HF_ENDPOINT and any proxy.")

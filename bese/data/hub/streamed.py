@@ -9,10 +9,9 @@ from typing import Any
 
 from bese.data.building.corpus import Corpus, file_identity
 from bese.data.building.workspace import InterruptedRun
-from bese.data.hub.remote import first_line
 from bese.data.reading.inputs import expand_inputs
 from bese.data.reading.records import DEFAULT_FIELD, RecordError, find_field, record_text
-from bese.errors import BeseError
+from bese.errors import BeseError, first_line
 
 _MOST_WAITS = 5  # for a rate limit, with no row read between them
 _WINDOW = 300  # seconds in which the Hub counts requests
@@ -61,8 +60,8 @@ class HubDataset(Corpus):
         seconds = _rate_limit_seconds(error)
         if seconds is None:
             raise InterruptedRun(
-                f"cannot read the dataset {self._name}: {first_line(error).rstrip('.')}. Check "
-                "--dataset, --subset, --split and the network; the same command then resumes."
+                f"cannot read the dataset {self._name}: {first_line(error)[:300].rstrip('.')}. "
+                "Check --dataset, --subset, --split and the network; the same command then resumes."
             ) from None
         if self._waits == _MOST_WAITS:
             raise InterruptedRun(

@@ -9,6 +9,7 @@ from pathlib import Path
 from statistics import mean, stdev
 
 from bese.errors import BeseError, cause_of
+from bese.files import real_path
 from model.submit.leaderboard.fields import (
     as_count,
     as_number,
@@ -35,11 +36,6 @@ def collect_entries(paths: Sequence[Path]) -> list[Entry]:
         if not any(is_evidence(run, submission) for submission in submissions):
             siblings[real_path(sweep_folder(run))].append(run)
     return submissions + [entry for runs in siblings.values() for entry in join_runs(runs)]
-
-
-def real_path(path: Path) -> Path:
-    """Unlike `Path.resolve`, this accepts a loop of links in every Python."""
-    return Path(os.path.realpath(path))
 
 
 def find_files(path: Path) -> list[Path]:

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from bese.data.official import OFFICIAL_VAL_BYTES
 from bese.errors import BeseError
-from model.submit.leaderboard.entries import collect_entries, filed_track, real_path, share_a_run
+from bese.files import real_path
+from model.submit.leaderboard.entries import collect_entries, filed_track, share_a_run
 from model.submit.leaderboard.records import Entry
 from model.submit.leaderboard.significance import Comparison, compare
 from model.submit.tracks import NON_RECORD_TRACK, RECORD_TRACK
