@@ -2,7 +2,6 @@
 
 import io
 from collections.abc import Iterable, Iterator
-from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -35,21 +34,21 @@ class SentencePieceTokenizer(Tokenizer):
     """Lossy, as models normalise text. `token_bytes` counts the bytes of each piece."""
 
     def __init__(self, model: bytes) -> None:
-        self._model = model
-        self._processor = processor = sentencepiece.SentencePieceProcessor()
         try:
-            processor.load_from_serialized_proto(model)
-        except (RuntimeError, OSError):
+            self._decoder = PieceDecoder(model, "the tokenizer")
+        except BeseError:
             raise BeseError("SentencePiece cannot read it") from None
         # A file that is cut between two fields still parses, and would get default settings.
         if not {TRAINER_SPEC, NORMALIZER_SPEC} <= set(_field_numbers(model)):
             raise BeseError("it ends before its settings")
+        self._processor = processor = self._decoder.model
         _check_usable(processor)
-        counts = [_piece_bytes(processor, piece) for piece in range(processor.vocab_size())]
+        pieces = enumerate(self._decoder.pieces)
+        counts = [0 if processor.is_unused(token) else len(piece) for token, piece in pieces]
         super().__init__("sentencepiece", False, processor.bos_id(), counts)
 
     def to_bytes(self) -> bytes:
-        return self._model
+        return self._decoder.blob
 
     def _encode(self, documents: list[bytes]) -> np.ndarray:
         texts = [document.decode(errors="replace") for document in documents]
@@ -68,10 +67,6 @@ class SentencePieceTokenizer(Tokenizer):
             self._decoder.text(document[self.token_bytes[document] > 0])
             for document in split_documents([ids], self.bos_id)
         )
-
-    @cached_property
-    def _decoder(self) -> PieceDecoder:
-        return PieceDecoder(self._model, "the tokenizer")
 
 
 def _field_numbers(model: bytes) -> Iterator[int]:
@@ -95,14 +90,6 @@ def _check_usable(processor: sentencepiece.SentencePieceProcessor) -> None:
         raise Unsupported(f"it has more than {MAX_VOCAB_SIZE:,} pieces. {fix}")
     if processor.bos_id() < 0:
         raise Unsupported(f"it has no BOS piece to open documents with. {fix}")
-
-
-def _piece_bytes(processor: sentencepiece.SentencePieceProcessor, piece: int) -> int:
-    if processor.is_control(piece) or processor.is_unknown(piece) or processor.is_unused(piece):
-        return 0
-    if processor.is_byte(piece):
-        return 1
-    return len(processor.id_to_piece(piece).replace("▁", " ").encode())
 
 
 def learn_sentencepiece(documents: Iterable[bytes], vocab_size: int) -> SentencePieceTokenizer:
