@@ -10,8 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bese.alphabets.alphabet import BOS, LONGEST_SPELLING, Alphabet
-from bese.bpe.jit import at, kernel, step, store64, wide
-from bese.bpe.packing import pack
+from bese.bpe.jit import at, kernel, pack, step, store64, wide
 from bese.bpe.states import derive_states
 
 MOST_TOKENS = 1 << 14  # deriving the states takes time and memory that grow with its square

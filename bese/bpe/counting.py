@@ -3,8 +3,7 @@
 import numpy as np
 
 from bese.alphabets.alphabet import Alphabet
-from bese.bpe.jit import at, kernel, step, wide
-from bese.bpe.packing import pack
+from bese.bpe.jit import at, kernel, pack, step, wide
 from bese.bpe.splitting import find_cuts, split
 
 WORDS_AT_ONCE = 1 << 22

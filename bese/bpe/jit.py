@@ -1,4 +1,4 @@
-"""Compiling loops with numba: no GIL, and a cache on disk wherever one can be written."""
+"""Compiling loops with numba, with no GIL and a cache on disk, and packing documents for them."""
 
 import zlib
 from collections.abc import Callable
@@ -21,6 +21,8 @@ at: Any = np.uintp
 wide: Any = np.int64
 intrinsic: Callable[[Any], Callable[..., Any]] = extending.intrinsic
 
+PADDING = bytes(16)  # loops read up to two 64-bit words past a document's end
+
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """A loop that Python calls. It allocates nothing, so arrays need no reference counts."""
@@ -36,6 +38,12 @@ def step(function: Callable[..., Any]) -> Callable[..., Any]:
     """A part of a kernel, compiled into its caller. Python cannot call it."""
     options: dict[str, Any] = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
     return numba.njit(forceinline=True, **options)(function)
+
+
+def pack(documents: list[bytes]) -> tuple[np.ndarray, np.ndarray]:
+    """All the bytes in one array, and the len(documents) + 1 offsets between the documents."""
+    data = np.frombuffer(b"".join([*documents, PADDING]), np.uint8)
+    return data, np.array([0, *map(len, documents)], np.int64).cumsum()
 
 
 def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:

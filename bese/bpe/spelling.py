@@ -5,9 +5,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from bese.alphabets.alphabet import LONGEST_SPELLING, Alphabet
-from bese.bpe.jit import at, kernel, load64, store64
+from bese.bpe.jit import at, kernel, load64, pack, store64
 from bese.bpe.learner import GAP, SpeltWords
-from bese.bpe.packing import pack
 
 
 def count_bytes(data: np.ndarray) -> np.ndarray:

@@ -11,8 +11,7 @@ import numpy as np
 
 from bese.alphabets.alphabet import BOS
 from bese.alphabets.code_words import JOINED, LOWER, UPPER, pair_table
-from bese.bpe.jit import at, kernel, step, wide
-from bese.bpe.packing import pack
+from bese.bpe.jit import at, kernel, pack, step, wide
 from bese.bpe.trie import build_trie, child
 
 APART, TOGETHER, CAPITALS = 0, 1, 2

@@ -4,9 +4,8 @@ import numpy as np
 
 from bese.alphabets.alphabet import BOS, Alphabet
 from bese.bpe import cache, merging
-from bese.bpe.jit import at, kernel, step, wide
+from bese.bpe.jit import at, kernel, pack, step, wide
 from bese.bpe.merging import Scratch
-from bese.bpe.packing import pack
 from bese.bpe.pairs import MergeTable, build_table
 from bese.bpe.splitting import find_cuts, split
 from bese.errors import BeseError

@@ -15,9 +15,8 @@ from bese.alphabets.bytewise import byte_alphabet
 from bese.bpe import cache, encoder, merging, words
 from bese.bpe.automaton import Automaton, build_automaton
 from bese.bpe.backtracking import build_backtracker
-from bese.bpe.jit import kernel
+from bese.bpe.jit import kernel, pack
 from bese.bpe.merging import gate_limit, gate_limits
-from bese.bpe.packing import pack
 from bese.bpe.splitting import find_cuts, split
 from bese.bpe.states import followers
 from bese.bpe.words import WordEncoder

@@ -11,7 +11,7 @@ from hypothesis import given
 
 import bese
 from bese.alphabets.bytewise import byte_characters
-from bese.bpe.packing import pack
+from bese.bpe.jit import pack
 from bese.bpe.splitting import split
 from bese.data.documents import read_documents
 from tests.bese.samples import HARD_CASES, any_bytes
