@@ -2,24 +2,16 @@
 
 import numpy as np
 
-from bese.alphabets.alphabet import Alphabet
 from bese.bpe.jit import at, kernel, pack, step, wide
-from bese.bpe.splitting import find_cuts, split
+from bese.bpe.splitting import split
 
 WORDS_AT_ONCE = 1 << 22
-
-
-def count_words(documents: list[bytes], alphabet: Alphabet, counts: dict[bytes, int]) -> None:
-    """Add the words of `documents` to `counts`."""
-    if alphabet.normalize:
-        documents = [alphabet.normalize(document) for document in documents]
-    count_between_cuts(documents, find_cuts(alphabet, np.empty((0, 2), np.uint16)), counts)
 
 
 def count_between_cuts(
     documents: list[bytes], cuts: np.ndarray | None, counts: dict[bytes, int]
 ) -> None:
-    """The same for the words that `split` makes with `cuts`."""
+    """Add the words that `split` makes with `cuts` to `counts`."""
     data, edges = pack(documents)
     every_bound = split(data, edges, cuts)
     text = memoryview(data.data)

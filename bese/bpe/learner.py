@@ -73,19 +73,14 @@ def learn_merges(
         pairs = _count_pairs(corpus, lengths, table_size)
         if not pairs.keys.any():
             return
-        done = _merge_round(corpus, lengths, limits, pairs, found, token)
-        if done.token == token and not done.crowded:  # the limits bar every pair that is left
+        done, crowded = _merge_round(corpus, lengths, limits, pairs, found, token)
+        if done == token and not crowded:  # the limits bar every pair that is left
             return
         # A round that ran out of slots gets more; one that ran out of pool needs none.
-        table_size = len(pairs.keys) * (2 if done.crowded else 1)
+        table_size = len(pairs.keys) * (2 if crowded else 1)
         del pairs
-        yield from map(tuple, found[token : done.token].tolist())
-        token = done.token
-
-
-class _Round(NamedTuple):
-    token: int
-    crowded: bool
+        yield from map(tuple, found[token:done].tolist())
+        token = done
 
 
 def _count_pairs(corpus: SpeltWords, lengths: np.ndarray, size: int) -> Pairs:
@@ -105,16 +100,14 @@ def _merge_round(
     pairs: Pairs,
     found: np.ndarray,
     token: int,
-) -> _Round:
+) -> tuple[int, bool]:
     places = int(pairs.sizes.sum(dtype=np.int64))
     spare = max(min(2 * places, SPARE_PLACES), places // 2, 2 * int(pairs.sizes.max()))
     pool = np.empty(places + spare, np.uint32)
     queue = np.empty((len(pairs.keys), 2), np.int64)
     queued = _list_places(corpus.symbols, lengths, pairs, pool, queue)
     beside = Neighbours(*np.zeros((4, 2 * len(lengths)), np.int64))
-    return _Round(
-        *_merge(corpus, lengths, limits, pairs, pool, places, queue, queued, beside, found, token)
-    )
+    return _merge(corpus, lengths, limits, pairs, pool, places, queue, queued, beside, found, token)
 
 
 @step

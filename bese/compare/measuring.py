@@ -25,11 +25,6 @@ class Measurement:
     embedding_bytes: int
 
 
-def embedding_bytes(vocab_size: int, width: int) -> int:
-    """A table as the model file stores it before compression: INT8, and a byte of scale a row."""
-    return vocab_size * (width + 1)
-
-
 def measure(
     name: str, tokenizer: Tokenizer | Peer, documents: Sequence[str], width: int
 ) -> Measurement:
@@ -62,5 +57,6 @@ def measure(
         tokens=tokens,
         bytes_per_token=size / tokens if tokens else None,
         megabytes_per_second=size / 1e6 / max(seconds, 1e-9),
-        embedding_bytes=embedding_bytes(tokenizer.vocab_size, width),
+        # As the model file stores it before compression: INT8, and a byte of scale a row.
+        embedding_bytes=tokenizer.vocab_size * (width + 1),
     )

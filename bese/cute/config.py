@@ -85,7 +85,8 @@ class Config:
             near = [known[match] for match in get_close_matches(name.lower(), known, 1)]
             misspelt = near and name.isalpha() and len(name) > 5 and name.lower() not in known
             if misspelt or not re.fullmatch(r"[A-Za-z0-9.+-]+", name):
-                raise _refuse("licences", name, f"SPDX names or permissive{_perhaps(near)}")
+                hint = f", perhaps {near[0]}" if near else ""
+                raise _refuse("licences", name, f"SPDX names or permissive{hint}")
 
     def _check_budget(self) -> None:
         needed = 256 + len(self.specials) + self.most_anchors + self.min_merges
@@ -96,10 +97,6 @@ class Config:
                 f"{needed:,}, and vocab_size is {self.vocab_size:,}. "
                 "Lower anchor_budget or min_merges, or raise vocab_size."
             )
-
-
-def _perhaps(near: list[str]) -> str:
-    return f", perhaps {near[0]}" if near else ""
 
 
 def _refuse(name: str, value: object, wanted: str) -> BeseError:

@@ -83,11 +83,14 @@ def _count_words(parts: Iterable[list[bytes]], kind: str) -> tuple[Alphabet, Cou
 
     words: Counter[bytes] = Counter()
     if kind in ("bytes", "classic"):
-        from bese.bpe.counting import count_words
+        from bese.bpe.counting import count_between_cuts
+        from bese.bpe.splitting import find_cuts
 
         alphabet = bytewise.byte_alphabet() if kind == "bytes" else bytewise.classic_alphabet()
+        cuts = find_cuts(alphabet, np.empty((0, 2), np.uint16))
         for part in parts:
-            count_words(part, alphabet, words)
+            texts = list(map(alphabet.normalize, part)) if alphabet.normalize else part
+            count_between_cuts(texts, cuts, words)
         return alphabet, words
     byte_counts = np.zeros(256, np.int64)
     for part in parts:
