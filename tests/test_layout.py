@@ -124,7 +124,7 @@ def test_heavy_libraries_are_imported_only_where_they_are_used(library):
 
 
 def test_no_test_imports_a_test_module():
-    tests = modules_in("tests/bese")
+    tests = modules_in("tests")
     for path in tests.values():
         for name in imports_of(path):
             assert not (name.startswith("tests.") and ".test_" in name), (path, name)

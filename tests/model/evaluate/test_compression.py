@@ -1,0 +1,104 @@
+import random
+import struct
+import zlib
+
+import pytest
+import torch
+
+from model.evaluate import coder
+from model.evaluate.predictor import Predictor
+from tests.commands import bese_lm
+from tests.model.support import TEXT, compress, decompress, sets
+
+pytestmark = pytest.mark.slow
+
+
+def blur_predictions(monkeypatch, size):
+    real = Predictor.logits
+
+    def logits(*arguments):
+        exact = real(*arguments)
+        return exact + size * (2 * torch.rand_like(exact) - 1)
+
+    monkeypatch.setattr(Predictor, "logits", logits)
+
+
+@pytest.mark.parametrize(
+    ("size", "flags"), [(10_000, []), (900, sets("eval.stride=3", "eval.tilt=3"))]
+)
+def test_the_size_is_the_score_and_the_text_comes_back(run, tmp_path, size, flags):
+    data = TEXT[:size].decode(errors="ignore").encode()
+    packed = compress(run, tmp_path, data, *flags)
+    command = ["eval", run / "model.bin", "--val", tmp_path / "plain.txt", "--json", *flags]
+    implied = bese_lm(*command).json()["val_bpb"] * len(data) / 8
+    assert 0.999 * implied < len(packed) < 1.002 * implied + 64
+    decompress(run, tmp_path).ok()
+    assert (tmp_path / "back").read_bytes() == data
+
+
+@pytest.mark.parametrize("data", [b"", b"a", b"\xff\xfe\0\r\n", random.Random(0).randbytes(150)])
+def test_any_bytes_come_back(run, tmp_path, data):
+    compress(run, tmp_path, data)
+    decompress(run, tmp_path).ok()
+    assert (tmp_path / "back").read_bytes() == data
+
+
+@pytest.mark.parametrize(("length", "rows"), [(1, 64), (17, 3), (50, 2)])
+def test_any_layout_of_lanes_comes_back(run, tmp_path, monkeypatch, length, rows):
+    monkeypatch.setattr(coder.Lanes, "plan", lambda count, model: coder.Lanes(count, length, rows))
+    compress(run, tmp_path, TEXT[:333])
+    decompress(run, tmp_path).ok()
+    assert (tmp_path / "back").read_bytes() == TEXT[:333]
+
+
+def test_small_differences_in_arithmetic_do_no_harm(run, tmp_path, monkeypatch):
+    """With the margin widened so that many tokens need a nudge, and noise just inside it."""
+    monkeypatch.setattr(coder, "EDGE", 1e-3)
+    compress(run, tmp_path, TEXT[:500])
+    blur_predictions(monkeypatch, 1e-5)
+    decompress(run, tmp_path).ok()
+    assert (tmp_path / "back").read_bytes() == TEXT[:500]
+
+
+def test_large_differences_in_arithmetic_are_detected(run, tmp_path, monkeypatch):
+    compress(run, tmp_path, TEXT[:300])
+    blur_predictions(monkeypatch, 0.01)
+    decompress(run, tmp_path).refused("checksum")
+    assert not (tmp_path / "back").exists()
+
+
+def test_a_wrong_model_is_detected(run, sweep, tmp_path):
+    compress(run, tmp_path, TEXT[:100])
+    decompress(sweep / "seed1", tmp_path).refused("another model file")
+    assert not (tmp_path / "back").exists()
+
+
+def with_mended_crc(body):
+    return body + struct.pack("<I", zlib.crc32(body))
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda blob: b"",
+        lambda blob: blob[:20],
+        lambda blob: blob[:-1],
+        lambda blob: blob[:60] + bytes([blob[60] ^ 4]) + blob[61:],
+        lambda blob: with_mended_crc(blob[:60] + bytes([blob[60] ^ 4]) + blob[61:-4]),
+        lambda blob: with_mended_crc(blob[:-11]),
+    ],
+)
+def test_a_damaged_file_is_never_returned_as_text(run, tmp_path, damage):
+    (tmp_path / "z").write_bytes(damage(compress(run, tmp_path, TEXT[:200])))
+    (tmp_path / "back").write_text("kept")
+    decompress(run, tmp_path).refused(str(tmp_path / "z"))
+    assert (tmp_path / "back").read_text() == "kept"
+
+
+def test_a_lossy_model_refuses_text_that_it_would_change(corpus, tmp_path):
+    flags = ["--config", corpus / "tiny.toml", "--data", corpus / "lossy"]
+    bese_lm("train", *flags, "--out", tmp_path).ok()
+    command = ["compress", tmp_path / "model.bin", corpus / "val.jsonl", "--out"]
+    bese_lm(*command, tmp_path / "z").refused("lossy")
+    bese_lm(*command, tmp_path / "model.bin").refused("also an input")
+    assert not (tmp_path / "z").exists()

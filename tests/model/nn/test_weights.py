@@ -1,0 +1,166 @@
+"""Declared weights, and the probe by which a model file knows its network."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+
+from bese.errors import BeseError
+from model.config import ExportConfig
+from model.evaluate.predictor import Predictor
+from model.evaluate.reader import Reader
+from model.export.gptq import CalibratedRounding
+from model.export.modelfile import (
+    MODEL_FORMAT,
+    OtherNetworkError,
+    decode_model,
+    encode_model,
+    stored_tokenizer,
+)
+from model.nn import parts
+from model.nn.gpt import GPT
+from model.nn.kernels import Kernels
+from model.nn.network import declarations
+from model.nn.probe import try_network
+from model.nn.weights import matrix, scalars
+from model.train.calibration import Calibrator
+from model.train.schedule import Phase
+from model.train.trainer import Trainer
+from model.world import World
+from tests.model.support import CPU, random_model, random_tokens, tiny_config
+
+EXPORT = ExportConfig()
+
+
+def with_attribute(name, make):
+    class Edited(GPT):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            setattr(self, name, make())
+
+    return Edited
+
+
+@pytest.mark.parametrize(
+    ("make", "advice"),
+    [
+        (lambda: nn.Parameter(torch.zeros(3, 8, 4)), "`self.new = matrix(3, 8, 4)`"),
+        (lambda: nn.Parameter(torch.zeros(5)), "`self.new = scalars(5, start=0.0)`"),
+        (lambda: nn.Linear(4, 8, bias=False), "`self.new_weight = matrix(8, 4)`"),
+        (lambda: nn.Buffer(torch.zeros(5)), "persistent=False"),
+        (lambda: matrix(5), "declare it as scalars"),
+        (lambda: matrix(8, 4), 'never calls sites["new", layer](x)'),
+    ],
+)
+def test_a_weight_that_would_go_wrong_is_an_error_that_says_what_to_write(make, advice):
+    with pytest.raises(BeseError) as caught:
+        edited = with_attribute("new", make)
+        declarations(edited, tiny_config().model)
+        try_network(edited, tiny_config().model)
+    assert advice in str(caught.value)
+
+
+class Untied(GPT):
+    """With one matrix outside the layers, which is wide, scaled and adapted."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.last = matrix(40, 32, scale="last_scale", adapted=True)
+        self.last_scale = scalars(40, start=0.5)
+
+    def layer(self, i, x, x0, values, rope, sites, attend):
+        x = super().layer(i, x, x0, values, rope, sites, attend)
+        return x + sites["last", 0](x)[..., :32] if i == 0 else x
+
+
+def test_a_single_matrix_is_trained_calibrated_stored_and_adapted(monkeypatch):
+    monkeypatch.setattr("model.train.trainer.GPT", Untied)
+    settings = {"eval.by_document": True, "eval.ttt_rank": 2}
+    trainer = Trainer(tiny_config(settings), World(CPU), Kernels(), 0.2, compiled=False)
+    before, batch = trainer.model.last.detach().clone(), random_tokens(8, 17)
+    trainer.step(trainer.passes(batch), Phase(1.0, 0.9, True, True), 1)
+    moved = torch.linalg.svdvals((trainer.model.last.detach() - before)[:32]) / 0.022
+    assert 0.6 < moved.median() < 1.4  # an orthogonalised update
+
+    calibrator = Calibrator(trainer.model, World(CPU))
+    calibrator.add(batch, True)
+    model = replace(random_model(settings), weights=trainer.average, architecture=Untied)
+    rounding = CalibratedRounding(model.weights, model.declared, calibrator.total())
+    stored = decode_model(encode_model(model, 0.02, EXPORT, rounding), "file", Untied)
+    assert "last" in rounding.plans
+    assert (stored.weights["last"] - model.weights["last"]).norm() < 0.2 * before.norm()
+    predictor = Predictor(stored, CPU)
+    assert Reader(predictor, 1).sites["last", 0] is not predictor.sites["last", 0]
+
+
+def not_causal(q, k, v, mask=None, is_causal=False, **options):
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, **options)
+
+
+def unmasked(q, k, v, mask=None, **options):
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v, **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "edit"),
+    [
+        ("leaky_relu", lambda z, leak: torch.nn.functional.leaky_relu(z, leak + 0.001)),
+        ("scaled_dot_product_attention", not_causal),
+        ("scaled_dot_product_attention", unmasked),
+        ("rotate", lambda x, cos, sin: x),
+    ],
+)
+def test_a_file_from_an_edited_network_is_refused(monkeypatch, tmp_path, name, edit):
+    model, path = random_model({"model.documents_apart": True}), tmp_path / "model.bin"
+    with monkeypatch.context() as patch:
+        patch.setattr(parts, name, edit)
+        blob = encode_model(model, 0.2, EXPORT)
+        assert decode_model(blob, str(path)).config == model.config
+    with pytest.raises(OtherNetworkError, match=r"other code.*logits.*train_gpt\.py of the run"):
+        decode_model(blob, str(path))
+    assert stored_tokenizer(blob, "file") == model.tokenizer
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("change", "sign"),
+    [
+        (lambda meta, arrays: meta["model"].update(window=4), "a setting model.window"),
+        (lambda meta, arrays: meta["eval"].update(beam=4), "a setting eval.beam"),
+        (lambda meta, arrays: meta["model"].update(activation="mish"), "activation is 'mish'"),
+        (lambda meta, arrays: arrays.update(extra=arrays["smear"]), "has a weight extra"),
+        (lambda meta, arrays: arrays.pop("smear"), "lacks a weight smear"),
+        (lambda meta, arrays: arrays.update(smear=arrays["smear"][:5]), "smear has the shape"),
+    ],
+)
+def test_other_weights_or_settings_are_no_damage_even_without_a_probe(change, sign):
+    archive = MODEL_FORMAT.unpack(encode_model(random_model(), 0.2, EXPORT), "file")
+    del archive.arrays["probe"]
+    change(archive.meta, archive.arrays)
+    blob = MODEL_FORMAT.pack(archive.meta, {n: (a, "raw") for n, a in archive.arrays.items()})
+    with pytest.raises(OtherNetworkError, match=sign):
+        decode_model(blob, "file")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"model.activation": "swiglu"},
+        {"model.activation": "gelu"},
+        {"model.rope_base": 50.0},
+        {"model.logit_cap": 0.0},
+        {"model.logit_cap": 2.0},
+        {"model.seq_len": 1, "eval.stride": 1},
+    ],
+    ids=str,
+)
+def test_a_setting_changes_the_logits_and_travels_in_the_file(setting):
+    model = random_model(setting)
+    stored = decode_model(encode_model(model, 0.2, EXPORT), "file")
+    assert stored.config == model.config
+    usual = replace(stored, config=tiny_config().model)
+    usual = replace(usual, weights={name: stored.weights[name] for name in usual.declared})
+    assert (stored.probe() - usual.probe()).abs().max() > 1e-4

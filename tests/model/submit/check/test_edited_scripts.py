@@ -1,0 +1,116 @@
+"""A packed script that someone has edited trains a model. Our code must not vouch for it."""
+
+import json
+import re
+import shutil
+import tarfile
+
+import pytest
+
+from model.submit.check.origin import is_our_code
+from model.submit.script import build_script
+from tests.commands import bese_lm
+from tests.model.support import STORED, finish, result_of, start, tiny_config
+
+pytestmark = pytest.mark.slow
+
+NETWORK_RULES = ["causal", "sums to 1", "compression"]
+EDITS = {
+    "activation": ("leaky_relu(z, config.mlp_leak).square()", "z.tanh()"),
+    "non-causal": ("is_causal=True", "is_causal=False"),
+    "setting": ("    mlp_leak: float", "    mine: int = 1\n    mlp_leak: float"),
+    "scoring": ("+= score(piece)", "+= score(piece) * torch.tensor([0.5, 0.5, 1])"),
+    "comment": ("# ======== model.nn.gpt", "# ======== my own notes"),
+}
+
+
+@pytest.fixture(scope="module")
+def edited(request, run, corpus, tmp_path_factory):
+    """A folder with the run/ of an edited script, and the entry/ packed from it."""
+    root, (old, new) = tmp_path_factory.mktemp("edited"), EDITS[request.param]
+    script = (run / "train_gpt.py").read_text()
+    assert old in script
+    (root / "train_gpt.py").write_text(script.replace(old, new))
+    finish(start("train_gpt.py", "--data", corpus / "shards", "--out", "run", cwd=root))
+    bese_lm("pack", root / "run", "--out", root / "entry", "--author=A", "--github-id=a").ok()
+    return root
+
+
+def findings(entry, *flags):
+    report = json.loads(bese_lm("check", entry, "--json", *flags).out)
+    return {rule["rule"]: (rule["status"], rule["detail"]) for rule in report["rules"]}
+
+
+def with_status(found, status):
+    return [rule for rule in found if found[rule][0] == status]
+
+
+@pytest.mark.parametrize("edited", ["activation", "non-causal", "setting"], indirect=True)
+def test_another_network_is_scored_only_by_its_own_script(edited, corpus):
+    entry, data = edited / "entry", ["--data", corpus / "shards"]
+    model, script = entry / "model.bin", entry / "train_gpt.py"
+    bese_lm("eval", model, "--val", corpus / "val.jsonl").refused("other code", str(script))
+    scored = re.search(r"val_bpb:(\S+)", finish(start(script, "--score", model, *data)))
+    assert float(scored[1]) == pytest.approx(result_of(edited / "run")["val_bpb"], abs=1e-5)
+    for found in (findings(entry), findings(entry, *data)):
+        assert with_status(found, "SKIP") == [*NETWORK_RULES, "score"]
+        assert not with_status(found, "FAIL") and "other code" in found["score"][1]
+    bese_lm("plot", edited / "run", "--out", edited / "run.svg").ok()
+    for name in ("run", "entry"):
+        (listed,) = bese_lm("leaderboard", edited / name, "--json").json()
+        assert listed["val_bpb"] == pytest.approx(float(scored[1]), abs=1e-5)
+
+
+@pytest.mark.parametrize("edited", ["scoring"], indirect=True)
+def test_edited_scoring_passes_no_rule_of_the_network(edited, corpus):
+    assert with_status(findings(edited / "entry"), "SKIP") == [*NETWORK_RULES, "score"]
+    found = findings(edited / "entry", "--data", corpus / "shards")
+    assert with_status(found, "SKIP") == NETWORK_RULES and with_status(found, "FAIL") == ["score"]
+
+
+@pytest.mark.parametrize("edited", ["comment"], indirect=True)
+def test_a_harmless_edit_passes_once_its_score_is_reproduced(edited, corpus):
+    assert "--data" in findings(edited / "entry")["causal"][1]
+    found = findings(edited / "entry", "--data", corpus / "shards")
+    assert with_status(found, "PASS") == list(found)
+
+
+@pytest.mark.parametrize("edited", ["comment"], indirect=True)
+def test_a_failed_rule_fails_whatever_the_script(edited, monkeypatch):
+    monkeypatch.setattr("model.submit.check.model.Compressor.decompress", lambda *_: b"")
+    assert with_status(findings(edited / "entry"), "FAIL") == ["compression"]
+
+
+def test_a_released_script_counts_as_our_code(tmp_path):
+    with tarfile.open(STORED / "sweep.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    found = findings(tmp_path / "entry")
+    assert with_status(found, "PASS") == [rule for rule in found if rule != "score"]
+
+
+@pytest.mark.parametrize(("ours", "fit"), [(True, True), (False, None)])
+def test_an_unchecked_network_is_not_called_fit(run, tmp_path, monkeypatch, ours, fit):
+    copy, result = shutil.copytree(run, tmp_path / "run"), result_of(run)
+    for file in (copy / "result.json", copy / "train.log"):
+        text = file.read_text().replace(result["hardware"], "8x NVIDIA H100")
+        text = text.replace("official_validation:False", "official_validation:True")
+        file.write_text(text.replace('official_validation": false', 'official_validation": true'))
+    bese_lm("pack", copy, "--out", tmp_path / "entry", "--author=A", "--github-id=a").ok()
+    monkeypatch.setattr("model.submit.check.report.OFFICIAL_VAL_BYTES", result["val_bytes"])
+    monkeypatch.setattr("model.submit.check.report.is_our_code", lambda script: ours)
+    verdict = bese_lm("check", tmp_path / "entry", "--json").json()["leaderboard"]
+    assert verdict["fit"] is fit and "not checked" in verdict["detail"]
+
+
+@pytest.mark.parametrize("tokenizer", [b"'\"\\\n{}", bytes(range(256)) * 50], ids=len)
+def test_no_code_hides_in_the_config_or_the_tokenizer(tokenizer):
+    script = build_script(tiny_config({"data.kind": 'a"""\\'}), tokenizer)
+    assert is_our_code(script)
+    for old, new in (
+        (b"[model]\n", b'"""; print(); """\n[model]\n'),
+        (b'"""\n\n\n# ====', b'\\"""\n\n\n# ===='),
+        (b"(\n    b", b"(\n    print() or b"),
+        (b"\nCONFIG = ", b"\nCONFIG = f"),
+    ):
+        assert old in script and not is_our_code(script.replace(old, new))
+    assert not is_our_code(b"")

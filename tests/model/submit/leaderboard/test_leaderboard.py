@@ -1,0 +1,168 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.model.submit.leaderboard.entry_files import (
+    by_name,
+    command,
+    listing,
+    output,
+    write_json,
+    write_record,
+    write_run,
+    write_sweep,
+)
+
+SCORES = [1.050, 1.051, 1.052]
+
+
+def test_the_challenges_records(shared, tmp_path):
+    published = shutil.copy(shared / "published/submission.json", tmp_path)
+    rows = listing(shared / "challenge", published)
+    files = {str(path): path for path in (shared / "challenge/records").rglob("submission.json")}
+    assert len(files) == 40
+    assert sorted(row["path"] for row in rows) == sorted([*files, str(published)])
+    for row in rows[:-1]:
+        stated = json.loads(files[row["path"]].read_text())
+        assert row["val_bpb"] == stated.get("val_bpb", stated.get("mean_val_bpb"))
+        assert row["bytes_total"] == stated.get("bytes_total", row["bytes_total"])
+        assert f"track_{row['track']}" == files[row["path"]].parents[1].name
+    for flag, mark in {"over_cap": "DGAtt", "no_score": "Int5MLP", "no_size": "LLaDA"}.items():
+        assert [mark in row["path"] for row in rows if flag in row["flags"]] == [True]
+    assert [row["path"] for row in rows if "lossy" in row["flags"]] == [str(published)]
+    assert (rows[-1]["val_bpb"], rows[-1]["bytes_total"]) == (1.1531, 12_723_902)
+    assert (rows[0]["rank"], round(rows[0]["val_bpb"], 4)) == (1, 1.0611)
+    for form in ("terminal", "markdown", "csv"):
+        shown = output(shared / "challenge", published, "--format", form)
+        assert all(row["name"] in shown for row in rows)
+
+
+def test_ranks_share_ties_and_skip_what_cannot_count(tmp_path):
+    write_record(tmp_path, "over", val_bpb=1.0, bytes_total=16_000_001)
+    write_record(tmp_path, "seed-over", val_bpb=1.05, seed_results={"1": {"bytes_total": 10**8}})
+    write_record(tmp_path, "tie-a", val_bpb=1.1, bytes_total=16_000_000)
+    write_record(tmp_path, "tie-b", val_bpb=1.1)
+    write_record(tmp_path, "last", val_bpb=1.2, bytes_total=None)
+    write_record(tmp_path, "unclear", val_loss=0.9)
+    write_record(tmp_path, "broken").write_text("{")
+    assert [(row["name"], row["rank"], row["flags"]) for row in listing(tmp_path)] == [
+        ("over", None, ["over_cap"]),
+        ("seed-over", None, ["over_cap"]),
+        ("tie-a", 1, []),
+        ("tie-b", 1, []),
+        ("last", 3, ["no_size"]),
+        ("broken", None, ["no_score", "no_size"]),
+        ("unclear", None, ["no_score"]),
+    ]
+    shown = output(tmp_path)
+    assert "over the cap by 1 byte" in shown
+    assert "not valid JSON" in shown
+
+
+def test_tracks_texts_and_lossy_scores_are_ranked_apart(tmp_path):
+    write_record(tmp_path, "record", val_bpb=1.2)
+    write_record(tmp_path, "slow", "track_non_record_16mb", val_bpb=1.1, track="10min_16mb")
+    write_json(tmp_path / "loose/submission.json", {"val_bpb": 1.0})
+    write_sweep(tmp_path / "lossy", SCORES, lossless=False)
+    write_sweep(tmp_path / "text-b", SCORES, official_validation=False, val_text_id="b")
+    write_sweep(tmp_path / "text-c", SCORES, official_validation=False, val_text_id="c")
+    write_run(tmp_path / "unknown-a", 1, 0.9, official_validation=None, val_text_id=None)
+    write_record(tmp_path, "unknown-b", val_bpb=0.8, val_bytes=500, track="non-record")
+    rows = listing(tmp_path)
+    assert len({row["group"] for row in rows}) == len(rows) == 8
+    assert [row["name"] for row in rows[:3]] == ["record", "slow", "loose"]
+    assert all(row["rank"] == 1 for row in rows)
+    assert {row["comparison"]["record_path"] for row in rows if row["comparison"]} == {None}
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        {"hardware": "4x NVIDIA H100 80GB HBM3"},
+        {"hardware": "8x NVIDIA H200"},
+        {"lossless": False},
+        {"train_seconds": 600.1},
+        {"eval_seconds": None},
+        {"bytes_total": 16_000_001},
+    ],
+)
+def test_one_unfit_run_takes_its_sweep_off_the_record_track(tmp_path, fault):
+    assert listing(write_sweep(tmp_path, SCORES))[0]["track"] == "10min_16mb"
+    write_run(tmp_path / "seed2", 2, 1.051, **fault)
+    assert [row["track"] for row in listing(tmp_path)] == ["non_record_16mb"]
+
+
+def test_a_sweep_is_one_entry_however_it_is_named(tmp_path, monkeypatch):
+    sweep = write_sweep(tmp_path / "sweep", SCORES)
+    summary = write_json(sweep / "sweep.json", {"val_bpb": 0.1})
+    (sweep / "loop").symlink_to(sweep)
+    (row,) = listing(sweep)
+    assert (row["path"], row["name"], row["kind"]) == (str(sweep), "sweep", "sweep")
+    assert (row["val_bpb"], row["val_bpb_std"]) == pytest.approx((1.051, 0.001))
+    assert (row["seed_count"], row["bytes_total"]) == (3, 15_000_003)
+    for paths in ([tmp_path], [summary], [sweep, sweep / "seed1"], sorted(sweep.glob("seed*"))):
+        assert listing(*paths) == [row]
+    monkeypatch.chdir(sweep / "seed1")
+    assert [(row["name"], row["seed_count"]) for row in listing(".", "../seed2")] == [("sweep", 2)]
+
+
+def test_only_different_seeds_of_one_recipe_are_joined(tmp_path):
+    sweep = write_sweep(tmp_path / "sweep", SCORES)
+    write_run(sweep / "seed1-again", 1, 0.9)
+    write_run(sweep / "seed4", 4, 0.9, code_sha256="code-b")
+    write_run(sweep / "seed5", 5, 0.9, data_fingerprint="data-b")
+    write_run(sweep / "seed6", 6, float("nan"))
+    write_run(sweep / "seed7", 7, 0.9, version=99)
+    (sweep / "seed8").mkdir()
+    rows = by_name(sweep)
+    joined = rows.pop("sweep (seed1, ...)")
+    assert joined["seed_scores"] == {"1": 1.050, "2": 1.051, "3": 1.052}
+    assert joined["notes"] == ["left out, with no score: seed6, seed7, seed8"]
+    assert sorted(rows) == ["seed1-again", "seed4", "seed5", "seed6", "seed7"]
+    assert rows["seed1-again"]["notes"] == ["it repeats seed 1"]
+    assert "Upgrade" in rows["seed7"]["notes"][0]
+
+
+def test_a_submissions_own_runs_are_not_listed_again(tmp_path):
+    scores = dict(zip("123", SCORES, strict=True))
+    packed = {"name": "packed", "seed_results": scores, "bese_version": "1"}
+    write_json(tmp_path / "submission.json", packed | {"code_sha256": "code-a"})
+    write_sweep(tmp_path / "logs/same", SCORES)
+    write_sweep(tmp_path / "logs/newer", SCORES, code_sha256="code-b")
+    write_json(write_record(tmp_path, "entry-a").with_name("result.json"), {"val_bpb": 0.5})
+    write_run(tmp_path / ".cache/run", 1, 0.5)
+    assert sorted(by_name(tmp_path)) == ["entry-a", "newer", "packed"]
+
+
+def test_mistakes_get_one_message(tmp_path):
+    (empty := tmp_path / "empty").mkdir()
+    unclear = write_record(tmp_path, "entry-a")
+    sweep = write_sweep(tmp_path / "sweep", SCORES)
+    mistakes = {
+        "absent: no such file": [tmp_path / "absent"],
+        "empty holds no submission.json": [tmp_path, empty],
+        "two formats": [tmp_path, "--json", "--format", "csv"],
+        "holds 2 entries": [sweep, "--against", tmp_path],
+        "no clear score": [sweep, "--against", unclear],
+        "part of another entry": [sweep, "--against", sweep / "seed1"],
+    }
+    for cause, arguments in mistakes.items():
+        status, out, err = command(*arguments)
+        assert (status, out, err.count("\n")) == (1, "", 1)
+        assert cause in err
+
+
+@pytest.mark.slow
+def test_the_real_command_needs_neither_torch_nor_unicode(tmp_path):
+    write_record(tmp_path, "entry-a", val_bpb=1.1, name="\u4e2d")
+    write_sweep(tmp_path / "sweep", SCORES)
+    program = (
+        "import sys; sys.modules['torch'] = None; sys.stdout.reconfigure(encoding='ascii');"
+        "from model.cli import main; main()"
+    )
+    arguments = [sys.executable, "-c", program, "leaderboard", tmp_path]
+    shown = subprocess.run(arguments, capture_output=True, text=True, check=True).stdout
+    assert '"sweep" beats "\\u4e2d"' in shown

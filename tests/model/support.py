@@ -1,0 +1,224 @@
+"""Small configs and models, and ways to run the commands."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+
+import bese
+from model.config import Config
+from model.evaluate.predictor import Predictor
+from model.export.modelfile import TrainedModel
+from model.nn.fused.heads import fused_split_heads
+from model.nn.fused.mlp import TILINGS, fused_mlp
+from model.nn.fused.own_value import fused_own_value
+from model.nn.gpt import GPT
+from model.nn.kernels import Kernels
+from model.nn.ngram import NgramTable
+from model.settings import apply_settings, parse_config
+from model.train.demo import demo_documents
+from model.train.loader import TokenRing
+from model.train.trainer import Trainer
+from tests.commands import bese_lm
+
+ROOT = Path(__file__).resolve().parents[2]
+STORED = Path(__file__).with_name("version1")
+CPU = torch.device("cpu")
+FUSED = Kernels(
+    split_heads=fused_split_heads,
+    remove_own_value=fused_own_value,
+    mlp=partial(fused_mlp, TILINGS[-1]),
+)
+MATRIX_NAMES = ("wq", "wk", "wv", "wo", "w_up", "w_down")
+TABLE_NAMES = ("embed", "bigram_embed", "value_embed")
+
+TINY = """
+[model]
+seq_len = 16
+layers = 3
+width = 32
+heads = 4
+kv_heads = 2
+rope_dims = 4
+q_gain = 2.0
+bigram_rows = 64
+bigram_width = 4
+value_width = 4
+value_layers = 1
+parallel_layers = 1
+own_value_layers = 1
+loop_layers = 1
+loop_repeats = 1
+
+[train]
+iterations = 12
+max_seconds = 0
+batch_tokens = 128
+shuffle = true
+compile = false
+threads = 1
+ema_decay = 0.8
+qat_below = 0.3
+ngram_pairs = 200
+log_every = 1
+val_every = 6
+checkpoint_every = 4
+
+[export]
+max_model_bytes = 32000
+
+[eval]
+stride = 8
+"""
+
+
+def tiny_config(settings=()):
+    base = parse_config(TINY, "tiny") | {"model.vocab_size": 288}
+    return apply_settings(Config(), base | dict(settings))
+
+
+def random_model(settings=(), seed=0):
+    """Every weight is drawn, also those that training starts at zero."""
+    config = tiny_config(settings)
+    generator = torch.Generator().manual_seed(seed)
+    weights = {
+        name: weight.detach() + 0.2 * torch.randn(weight.shape, generator=generator)
+        for name, weight in GPT(config.model, Kernels()).named_parameters()
+    }
+    vocab = config.model.vocab_size
+    pairs = torch.arange(0, vocab**2, 3)
+    followers = [torch.randint(vocab, (n,), generator=generator) for n in (vocab, len(pairs))]
+    table = NgramTable(followers[0], pairs, followers[1])
+    tokenizer = bese.load("bese288").to_bytes()
+    return TrainedModel(config.model, config.eval, True, weights, table, tokenizer)
+
+
+def random_predictor(settings=()):
+    return Predictor(random_model(settings), CPU)
+
+
+def random_tokens(*shape, seed=0):
+    return torch.randint(4, 288, shape, generator=torch.Generator().manual_seed(seed))
+
+
+def sets(*assignments):
+    return [f"--set={assignment}" for assignment in assignments]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def start(*arguments, env=(), cwd=None):
+    """A Python process with its output captured."""
+    return subprocess.Popen(
+        [sys.executable, *map(str, arguments)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        cwd=cwd,
+        env=os.environ | {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)} | dict(env),
+    )
+
+
+def torchrun(ranks, *arguments, nodes=1, node=0, port=None, **options):
+    return start(
+        *("-m", "torch.distributed.run", f"--nproc-per-node={ranks}", f"--nnodes={nodes}"),
+        *(f"--node-rank={node}", "--master-addr=127.0.0.1", f"--master-port={port or free_port()}"),
+        *arguments,
+        **options,
+    )
+
+
+def finish(process, status=0):
+    try:
+        output = process.communicate(timeout=400)[0]
+    finally:
+        process.terminate()
+    assert status is None or process.returncode == status, output
+    return output
+
+
+def result_of(folder):
+    return json.loads((folder / "result.json").read_text())
+
+
+def metrics_of(folder, key):
+    rows = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    return [row[key] for row in rows if key in row]
+
+
+def model_of(folder):
+    return (folder / "model.bin").read_bytes()
+
+
+def before_step(monkeypatch, action):
+    real = Trainer.step
+
+    def step(trainer, passes, phase, number):
+        action(number)
+        return real(trainer, passes, phase, number)
+
+    monkeypatch.setattr(Trainer, "step", step)
+
+
+def ring_of(*sizes):
+    parts = np.split(np.arange(sum(sizes), dtype=np.uint16), np.cumsum(sizes)[:-1])
+    return TokenRing([SimpleNamespace(tokens=lambda part=part: part) for part in parts])
+
+
+BOS = 1
+
+
+APART = {"model.documents_apart": True, "model.head_gate": True}
+
+
+BY_DOCUMENT = APART | {"eval.by_document": True, "eval.batch_tokens": 48}
+
+
+ADAPTING = BY_DOCUMENT | {"eval.ttt_rank": 4, "eval.ttt_rate": 0.05, "eval.ttt_chunk": 5}
+
+
+def documents(*lengths):
+    """Over few tokens, so that contexts repeat."""
+    return [np.append(BOS, 4 + random_tokens(n, seed=n).numpy() % 5) for n in lengths]
+
+
+TEXT = "\n\n".join(demo_documents()[1]).encode()
+
+
+def compress(run, folder, data, *flags):
+    (folder / "plain.txt").write_bytes(data)
+    bese_lm("compress", run / "model.bin", folder / "plain.txt", "--out", folder / "z", *flags).ok()
+    return (folder / "z").read_bytes()
+
+
+def decompress(run, folder):
+    return bese_lm("decompress", run / "model.bin", folder / "z", "--out", folder / "back")
+
+
+def one_at_a_time(predictor, stream, stride):
+    """Each target's loss, without and with the tilt, from the first window that reaches it."""
+    losses, table = [], predictor.ngrams
+    after_pair = dict(zip(table.pairs.tolist(), table.after_pair.tolist(), strict=True))
+    for target in range(1, len(stream)):
+        start = 0
+        while target - start > predictor.model.config.seq_len:
+            start += stride
+        context = stream[start:target].tolist()
+        logits = predictor.logits(torch.tensor([context]), 1)[0, 0]
+        tilted = logits.clone()
+        tilted[table.after_token[context[-1]]] += predictor.model.scoring.tilt
+        if len(context) > 1 and (pair := context[-2] * 288 + context[-1]) in after_pair:
+            tilted[after_pair[pair]] += predictor.model.scoring.tilt
+        losses.append([-each.log_softmax(0)[stream[target]].item() for each in (logits, tilted)])
+    return np.array(losses)

@@ -1,0 +1,102 @@
+import pytest
+
+from bese.errors import BeseError
+from model.config import Config
+from model.recipes import CONFIG_FOLDER, find_config, load_config
+from model.settings import (
+    apply_settings,
+    flatten_config,
+    format_config,
+    parse_config,
+    read_config,
+    user_settings,
+)
+from tests.commands import bese_lm
+from tests.model.support import TINY
+
+
+def test_the_bese_file_lists_every_setting_at_its_default():
+    assert read_config(CONFIG_FOLDER / "bese.toml") == flatten_config(Config())
+
+
+@pytest.mark.parametrize("path", sorted(CONFIG_FOLDER.glob("*.toml")), ids=lambda path: path.stem)
+def test_shipped_configs_load_and_read_back(path):
+    config = load_config(path, {"data.path": 'a "b"\\c\né🙂\x7f'})
+    assert apply_settings(Config(), parse_config(format_config(config), "saved")) == config
+
+
+def test_the_default_config_follows_from_whether_data_is_named():
+    assert find_config(None, {}).stem == "demo"
+    assert find_config(None, {"data.path": "shards"}).stem == "bese"
+
+
+def test_flags_beat_the_environment_which_beats_the_file(monkeypatch):
+    for name, value in {"SEED": "5", "ITERATIONS": "7", "NUM_LAYERS": "9", "MLP_MULT": "2"}.items():
+        monkeypatch.setenv(name, value)
+    config = load_config(CONFIG_FOLDER / "demo.toml", user_settings(6, None, ["model.layers=2"]))
+    assert (config.train.seed, config.model.layers) == (6, 2)
+    assert (config.train.iterations, config.model.mlp_mult) == (7, 2.0)
+    assert config.model.seq_len == 128
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_saved_on_windows_reads_the_same(tmp_path, encoding):
+    (tmp_path / "my.toml").write_bytes(TINY.replace("\n", "\r\n").encode(encoding))
+    assert read_config(tmp_path / "my.toml") == parse_config(TINY, "tiny")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("assignment", "words"),
+    [
+        ("train.iteration=5", ["train.iteration", "Did you mean train.iterations"]),
+        ("iterations=5", ["Did you mean train.iterations"]),
+        ("train.iterations", ["section.key=value"]),
+        ("train.iterations=many", ["train.iterations", "number"]),
+        ("train.iterations=2.5", ["train.iterations", "whole number"]),
+        ("train.iterations=0", ["train.iterations", "at least 1"]),
+        ("train.max_seconds=-1", ["train.max_seconds", "at least 0"]),
+        ("train.matrix_lr=nan", ["train.matrix_lr"]),
+        ("train.compile=maybe", ["train.compile", "true or false"]),
+        ("train.batch_tokens=100", ["train.batch_tokens", "multiple of model.seq_len"]),
+        ("model.heads=5", ["model.width", "model.heads"]),
+        ("model.kv_heads=3", ["model.kv_heads"]),
+        ("model.rope_dims=10", ["model.rope_dims", "at most"]),
+        ("model.vocab_size=1024", ["model.vocab_size", "288"]),
+        ("model.width=65536", ["model.width", "memory"]),
+        ("eval.stride=17", ["eval.stride", "model.seq_len"]),
+        ("model.activation=mish", ["model.activation", "swiglu"]),
+        ("export.method=magic", ["export.method"]),
+        ("export.max_bytes=1000", ["export.max_bytes", "code"]),
+        ("train.max_seconds=0.001", ["train.max_seconds", "too short"]),
+    ],
+)
+def test_a_bad_setting_is_named_and_leaves_no_folder(tiny, tmp_path, assignment, words):
+    bese_lm("train", *tiny, "--out", tmp_path / "run", "--set", assignment).refused(*words)
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("[train]\nspeed = 1", "no setting 'train.speed'"),
+        ("seed = 1", "Did you mean train.seed"),
+        ("", "holds no settings"),
+        ("[train\n", "not valid TOML"),
+        ("[train]\nseed = true", "train.seed is True"),
+        ('[model]\nlayers = "4"', "model.layers is '4'"),
+    ],
+)
+def test_a_bad_config_file_is_refused(tmp_path, text, message):
+    (tmp_path / "my.toml").write_text(text)
+    with pytest.raises(BeseError, match=message):
+        load_config(tmp_path / "my.toml", {})
+
+
+def test_an_unknown_config_lists_the_known_ones():
+    bese_lm("train", "--config", "dessk").refused("dessk", "desk", "demo")
+
+
+def test_a_bad_environment_variable_is_named(monkeypatch):
+    monkeypatch.setenv("NUM_LAYERS", "ten")
+    bese_lm("train").refused("NUM_LAYERS", "model.layers")

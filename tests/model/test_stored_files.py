@@ -1,0 +1,96 @@
+"""Files written at format version 1. Every later release must open them: never regenerate them."""
+
+import json
+import shutil
+import tarfile
+
+import pytest
+
+import bese
+from bese.data.prepare import prepare
+from model.export.modelfile import MODEL_FORMAT
+from model.train.folder import RunFolder, Start
+from tests.commands import bese_lm
+from tests.model.support import STORED, result_of
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "bpb"), [("adapting", 2.69041), ("sliding", 2.78840)])
+def test_a_model_file_keeps_its_score_and_restores_its_compressed_file(name, bpb, tmp_path):
+    model, text = STORED / f"{name}.bin", STORED / "text.txt"
+    scored = bese_lm("eval", model, "--val", text, "--json").json()
+    assert scored["val_bpb"] == pytest.approx(bpb, abs=1e-4)
+    bese_lm("decompress", model, STORED / f"{name}.bz", "--out", tmp_path / "text").ok()
+    assert (tmp_path / "text").read_bytes() == text.read_bytes()
+
+
+def test_a_checkpoint_resumes(tmp_path):
+    prepare(bese.load("bese288"), [STORED / "text.txt"], [STORED / "val.txt"], tmp_path / "data")
+    shutil.copy(STORED / "checkpoint.bin", tmp_path)
+    (tmp_path / "config.toml").write_text(
+        (STORED / "recipe.toml").read_text().replace("[model]", "[model]\nvocab_size = 288")
+    )
+    resumed = bese_lm("train", "--data", tmp_path / "data", "--out", tmp_path, "--resume").ok()
+    assert "resumed after step 30" in resumed.out
+    assert result_of(tmp_path)["val_bpb"] == pytest.approx(3.08968, abs=0.01)
+
+
+@pytest.fixture
+def released(tmp_path):
+    """data/, a sweep/ of recipe.toml with seeds 1 and 2, and the entry/ packed from it."""
+    with tarfile.open(STORED / "sweep.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    return tmp_path
+
+
+@pytest.mark.slow
+def test_a_sweep_packs_to_the_entry_that_it_gave_then(released):
+    again = released / "again"
+    credits = ["--author", "Team A", "--github-id", "team-a"]
+    bese_lm("pack", released / "sweep", "--out", again, *credits).ok()
+    for name in ("train_gpt.py", "model.bin", "train_seed1.log", "train_seed2.log"):
+        assert (again / name).read_bytes() == (released / "entry" / name).read_bytes()
+    then, now = (
+        json.loads((folder / "submission.json").read_text())
+        for folder in (released / "entry", again)
+    )
+    assert {key for key in then if now[key] != then[key]} <= {"date", "bese_version"}
+    bese_lm("check", again).ok()
+
+
+@pytest.mark.slow
+def test_an_entry_passes_every_rule(released):
+    assert bese_lm("check", released / "entry", "--json").json()["passed"]
+    report = bese_lm("check", released / "entry", "--data", released / "data", "--json").json()
+    assert {rule["status"] for rule in report["rules"]} == {"PASS"}
+
+
+@pytest.mark.parametrize("name", ["sweep", "entry"])
+def test_the_leaderboard_lists_a_sweep_and_an_entry(released, name):
+    (listed,) = bese_lm("leaderboard", released / name, "--json").json()
+    assert listed["val_bpb"] == pytest.approx(3.02470, abs=1e-5)
+    assert listed["bytes_total"] == 168_378
+
+
+@pytest.mark.slow
+def test_a_sweep_is_plotted(released):
+    bese_lm("plot", released / "sweep", "--out", released / "runs.svg").ok()
+    assert "sweep/seed2" in (released / "runs.svg").read_text()
+
+
+def test_a_sweep_skips_its_finished_seeds(released):
+    table = (released / "sweep" / "sweep.md").read_text()
+    flags = ["--config", STORED / "recipe.toml", "--data", released / "data"]
+    again = bese_lm("sweep", "--seeds", "1,2", "--out", released / "sweep", *flags).ok()
+    assert again.out.count("finished, skipped") == 2 and again.out.endswith(table)
+
+
+def test_the_files_of_version_2_open(tmp_path):
+    folder = RunFolder(shutil.copytree(STORED.with_name("version2"), tmp_path / "run"))
+    result = folder.saved_result()
+    assert (result.steps, result.code_versions) == (30, 1)
+    scored = bese_lm("eval", folder.model, "--val", STORED / "val.txt", "--json").json()
+    assert scored["val_bpb"] == pytest.approx(result.val_bpb, abs=1e-4)
+    assert "probe" in MODEL_FORMAT.unpack(folder.model.read_bytes(), "model.bin").arrays
+    first, _ = folder.add_start(Start("elsewhere", "0"), first=False)
+    assert first.hardware == result.hardware

@@ -1,0 +1,123 @@
+from dataclasses import replace
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+
+from model.evaluate.score import WORTH_COMPILING, Scorer
+from model.nn.gpt import GPT
+from model.nn.kernels import compile_graph
+from model.nn.segments import FLEX_SEGMENTS
+from model.recipes import CONFIG_FOLDER, load_config
+from model.train.loop import TrainingLoop
+from model.train.muon import orthogonalize
+from model.train.passes import BatchShare, Pass
+from model.train.trainer import summed_loss
+from model.world import World
+from tests.commands import bese_lm
+from tests.model.support import (
+    CPU,
+    FUSED,
+    ROOT,
+    finish,
+    metrics_of,
+    random_predictor,
+    random_tokens,
+    result_of,
+    sets,
+    start,
+)
+
+pytestmark = pytest.mark.slow
+
+STEP = torch.tensor(0.5)
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def test_recurrence_and_qat_each_change_the_compiled_model():
+    model, tokens = random_predictor({"model.layers": 1}).network, random_tokens(2, 17)
+    compiled, losses = compile_graph(summed_loss), []
+    part = Pass(tokens[:, :-1], tokens[:, 1:], None)
+    for recurrent, qat in [(False, False), (False, True), (True, False), (True, True)]:
+        arguments = model, part, recurrent, (STEP, 31), torch.tensor(qat)
+        losses.append(compiled(*arguments).item())
+        assert losses[-1] == pytest.approx(summed_loss(*arguments).item(), rel=1e-5)
+    assert len({round(loss, 2) for loss in losses}) == 4
+
+
+@pytest.mark.parametrize(
+    ("name", "recurrent"), [("bese", False), ("bese", True), ("frontier", True)]
+)
+def test_the_cuda_settings_of_the_full_model_trace_as_one_graph(name, recurrent, monkeypatch):
+    monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *_: None)
+    config = load_config(CONFIG_FOLDER / f"{name}.toml", {"model.vocab_size": 288})
+    counter = CompileCounterWithBackend("aot_eager")
+    loss = torch.compile(summed_loss, backend=counter, fullgraph=True, dynamic=False)
+    kernels = replace(FUSED, dtype=torch.bfloat16, segment_attention=FLEX_SEGMENTS)
+    model, world = GPT(config.model, kernels).to("meta"), World(CPU, rank=3, size=8)
+    world.send, world.rows_per_pass = lambda tensor: tensor.to("meta"), lambda *_: 48
+    for qat in (False, True):
+        batch = random_tokens(48, 2049, seed=int(qat)) % 200
+        (part,) = BatchShare(config, world).passes(batch, FLEX_SEGMENTS)
+        assert part.inputs.shape == (48, 2048)
+        switch = torch.tensor(qat, device="meta")
+        loss(model, part, recurrent, (STEP.to("meta"), 31), switch).backward()
+    assert counter.frame_count == 1
+    assert all(weight.grad.dtype == torch.float32 for weight in model.parameters())
+
+
+def test_newton_schulz_traces_in_bf16():
+    traced = torch.compile(orthogonalize, backend="aot_eager", fullgraph=True)
+    stack = torch.zeros(3, 512, 1536, dtype=torch.bfloat16, device="meta")
+    assert traced(stack, stack[:, :1, :1] > 0, True, True).shape == stack.shape
+
+
+@pytest.fixture
+def counter(monkeypatch):
+    """Counts graphs, and runs them without generating code."""
+    counter, real = CompileCounterWithBackend("aot_eager"), torch.compile
+    monkeypatch.setattr(torch, "compile", lambda f, options, **how: real(f, backend=counter, **how))
+    for module in ("model.train.setup", "model.evaluate.score"):
+        monkeypatch.setattr(f"{module}.compiler_problem", lambda device: None)
+    return counter
+
+
+@pytest.mark.parametrize("apart", [False, True])
+def test_compiled_scoring_is_one_graph_with_the_same_score(counter, monkeypatch, apart):
+    settings = {"model.layers": 1, "model.documents_apart": apart, "eval.batch_tokens": 48}
+    scorer = Scorer(random_tokens(100).numpy() % 20, 1, World(CPU))
+    expected = scorer.final(random_predictor(settings))[1].nats
+    monkeypatch.setitem(WORTH_COMPILING, "cpu", 0)
+    for _ in range(2):
+        assert scorer.final(random_predictor(settings))[1].nats == pytest.approx(expected)
+    assert counter.frame_count == 1
+
+
+def test_nothing_compiles_on_the_clock_and_warming_up_leaves_no_trace(
+    tiny, run, tmp_path, monkeypatch, counter
+):
+    seen, real_run = [], TrainingLoop.run
+
+    def watched(loop, signals):
+        seen.append(counter.frame_count)
+        real_run(loop, signals)
+        seen.append(counter.frame_count)
+
+    monkeypatch.setattr(TrainingLoop, "run", watched)
+    bese_lm("train", *tiny, "--out", tmp_path, *sets("train.compile=true")).ok()
+    assert seen[0] == seen[1] > 2
+    assert result_of(tmp_path)["compiled"]
+    losses = metrics_of(run, "train_loss")
+    assert metrics_of(tmp_path, "train_loss") == pytest.approx(losses, abs=2e-3)
+
+
+def test_without_a_compiler_it_says_so_and_runs_uncompiled(tiny, run, tmp_path):
+    flags = [*tiny, "--out", tmp_path / "run", *sets("train.compile=true")]
+    env = {"CXX": str(tmp_path / "no-compiler"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
+    output = finish(start(ROOT / "train_gpt.py", *flags, env=env))
+    assert "no working C++ compiler" in output and "Traceback" not in output
+    assert (tmp_path / "run" / "model.bin").read_bytes() == (run / "model.bin").read_bytes()
