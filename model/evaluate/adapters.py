@@ -45,11 +45,13 @@ class Adapters:
     @staticmethod
     def adapted(plain: Callable[[Tensor], Tensor], down: Tensor, up: Tensor, x: Tensor) -> Tensor:
         # Rows are sorted so that documents which have ended are the last, and are left out.
-        return torch.baddbmm(plain(x), x @ down, up[: len(x)].to(x.dtype))
+        y, narrow = plain(x), (x @ down).flatten(1, -2)
+        return torch.baddbmm(y.flatten(1, -2), narrow, up[: len(x)].to(x.dtype)).view_as(y)
 
     def learn(self, loss: Tensor, rows: int) -> None:
         """One Adam step of the first `rows` rows. No row's adapters affect another's loss."""
-        gradients = [gradient[:rows] for gradient in torch.autograd.grad(loss, self.ups)]
+        found = torch.autograd.grad(loss, self.ups, materialize_grads=True)
+        gradients = [gradient[:rows] for gradient in found]
         ups, means, squares = (
             [each.detach()[:rows] for each in kind] for kind in (self.ups, self.means, self.squares)
         )

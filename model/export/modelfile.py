@@ -1,6 +1,7 @@
 """The model file: weights, config, tokenizer and n-gram table, all that scoring needs."""
 
 from dataclasses import asdict, dataclass, fields
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -26,12 +27,13 @@ PROBE_TOLERANCE = 1e-5  # the probe is stored as fp32
 class OtherNetworkError(BeseError):
     """A sound model file, which this code would score wrongly."""
 
-    def __init__(self, source: str, sign: str) -> None:
+    def __init__(self, source: str, sign: str, probed: bool = True) -> None:
         beside = Path(source).with_name("train_gpt.py")
         script = beside if beside.is_file() else "the train_gpt.py of the run that wrote it"
+        remedy = f"{script}, which takes `--score MODEL_FILE --data SHARDS`"
+        remedy = remedy if probed else "the bese that trained it"  # whose script cannot score
         super().__init__(
-            f"{source} was made by other code than this network: {sign}. Score it with {script}, "
-            "which takes `--score MODEL_FILE --data SHARDS`."
+            f"{source} was made by other code than this network: {sign}. Score it with {remedy}."
         )
 
 
@@ -120,19 +122,20 @@ def matching_declarations(
     archive: Archive, source: str, architecture: Architecture
 ) -> Declarations:
     """The network's, if the file has just those weights, and no setting that it lacks."""
+    other = partial(OtherNetworkError, source, probed="probe" in archive.arrays)
     for section in (ModelConfig, EvalConfig):
         for name in archive.meta[section.title].keys() - {item.name for item in fields(section)}:
-            raise OtherNetworkError(source, f"it has a setting {section.title}.{name}")
+            raise other(f"it has a setting {section.title}.{name}")
     try:
         declared = declarations(architecture, ModelConfig(**archive.meta["model"]))
     except BeseError as error:
-        raise OtherNetworkError(source, str(error).removesuffix(".")) from error
+        raise other(str(error).removesuffix(".")) from error
     names = {name for name in archive.arrays if "." not in name} - {"tokenizer", "probe"}
     for name in sorted(names ^ declared.keys()):
-        raise OtherNetworkError(source, f"it {'has' if name in names else 'lacks'} a weight {name}")
+        raise other(f"it {'has' if name in names else 'lacks'} a weight {name}")
     for name, weight in declared.items():
         if (shape := archive.arrays[name].shape) != weight.shape:
-            raise OtherNetworkError(source, f"its {name} has the shape {shape}")
+            raise other(f"its {name} has the shape {shape}")
     return declared
 
 

@@ -79,7 +79,7 @@ def declarations(architecture: Architecture, config: ModelConfig) -> Declaration
     for name, tensor in network.state_dict().items():
         weight, shape = network.declared.get(name), ", ".join(map(str, tensor.shape))
         if weight is None:
-            kind = "matrix({})" if tensor.dim() in (2, 3) else "scalars({}, start=0.0)"
+            kind = "matrix({})" if tensor.dim() in (2, 3) else "scalars({}, start=VALUE)"
             raise BeseError(
                 f"the network's weight {name} is not declared, so nothing says how to train and "
                 f"store it. In {type(network).__name__}.__init__, write "
@@ -91,6 +91,8 @@ def declarations(architecture: Architecture, config: ModelConfig) -> Declaration
                 f"{name} is a {weight.role.value} of shape ({shape}). Give it the shape "
                 "(layers, out, in) or (out, in), or declare it as scalars."
             )
+        if weight.role is Role.TABLE and name in site_members(network.declared):
+            raise BeseError(f'the table {name} and the site "{name}" clash. Rename the table.')
     return network.declared
 
 

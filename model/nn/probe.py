@@ -43,9 +43,23 @@ def try_network(architecture: Architecture, config: ModelConfig) -> None:
         return use(x)
 
     sites: Sites = {key: partial(watch, key[0], use) for key, use in network.sites().items()}
-    probe_logits(network, True, sites)
-    for name in sorted({name for name, _ in sites} - used):
+    width = network(torch.tensor([[config.bos_id]]), True, sites=sites).shape[-1]
+    if width != config.vocab_size:
         raise BeseError(
-            f'the network never calls sites["{name}", layer](x), so QAT and calibration cannot see '
-            f"{name}. Use it in that way, or declare it as a projection or as scalars."
+            f"the network gives {width} logits for {config.vocab_size} tokens. If two weights "
+            'share the site "head", remove it from one of them.'
         )
+    probe_logits(network, True, sites)
+    for name, weight in network.declared.items():
+        site = weight.product(name) or name
+        if (site, 0) in sites and site not in used:
+            raise BeseError(
+                f'the network never calls sites["{site}", layer](x), so QAT and calibration cannot '
+                f"see {name}. Use it in that way, or declare it as a projection or as scalars."
+            )
+    for name, again in exact_network(architecture, config).named_buffers():
+        if not torch.equal(again, network.get_buffer(name)):
+            raise BeseError(
+                f"the buffer {name} differs each time that the network is made, and a model file "
+                "does not store it. Draw it from a generator with a fixed seed."
+            )

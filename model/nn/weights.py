@@ -54,7 +54,8 @@ def declare(
     role: Role, shape: tuple[int, ...], start: StartValue, *how: str | bool
 ) -> nn.Parameter:
     draw, fixed = (start, 0.0) if callable(start) else (None, start)
-    parameter = nn.Parameter(torch.zeros(shape) + fixed)
+    zeros = torch.zeros(shape)
+    parameter = nn.Parameter(zeros + torch.as_tensor(fixed, device=zeros.device))
     vars(parameter)["declared"] = Weight(role, parameter.shape, draw, *how)  # type: ignore[arg-type]
     return parameter
 

@@ -1,13 +1,15 @@
 """Writing the challenge's submission folder from finished runs."""
 
+import ast
 import datetime
 import hashlib
 import json
 import re
 import shutil
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib.metadata import requires, version
+from importlib.metadata import packages_distributions, requires, version
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -78,6 +80,18 @@ def require_intact(run: FinishedRun) -> None:
 def requirement(package: str) -> str:
     """The line of requirements.txt that asks for `package` in the range that bese declares."""
     return next(line for line in requires("bese") or [] if re.match(rf"{package}\b", line)) + "\n"
+
+
+def further_requirements(script: Path) -> str:
+    """The lines for libraries that an edit imports at the top of a module."""
+    modules = set()
+    for node in ast.parse(script.read_bytes()).body:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            modules |= {getattr(node, "module", each.name) for each in node.names}
+    names = {name.partition(".")[0] for name in modules} - sys.stdlib_module_names
+    names -= {"numpy", "torch"}
+    known = packages_distributions() if names else {}
+    return "".join(f"{known.get(name, [name])[0]}\n" for name in sorted(names))
 
 
 def describe(runs: Sequence[FinishedRun], shown: FinishedRun, credits: Credits) -> dict[str, Any]:
@@ -154,7 +168,8 @@ def pack_runs(source: Path, out: Path, credits: Credits) -> dict[str, Any]:
         "README.md": submission_readme(submission, runs, tokenizer_name),
         "requirements.txt": "numpy\ntorch>=2.9.1\n"
         + "sentencepiece\n" * pieces
-        + requirement("constriction") * (shown.settings["export.coder"] == "ans"),
+        + requirement("constriction") * (shown.settings["export.coder"] == "ans")
+        + further_requirements(shown.folder.script),
     }
     out = out.resolve()
     with draft_folder(out.parent, f".{out.name}.") as draft:

@@ -14,11 +14,12 @@ from model.submit.sources import Import, Node, Project, Source, lineage
 LIBRARY = "bese"
 # Calls and decorators that only make a value. Any other may register something, and is kept.
 INERT = (
-    *("abc.", "collections.", "contextlib.", "dataclasses.", "enum.", "functools.", "math."),
+    *("abc.", "collections.", "contextlib.", "dataclasses.", "enum.", "math."),
     *("pathlib.Path.", "re.compile.", "struct.", "typing.", "numpy.dtype."),
+    *(f"functools.{name}." for name in ("cache", "cached_property", "lru_cache", "partial")),
     *("torch.no_grad.", "torch.inference_mode."),
-    *(f"{name}." for name in ("bytes", "dict", "float", "frozenset", "int", "len", "list")),
-    *(f"{name}." for name in ("range", "set", "tuple", "classmethod", "property", "staticmethod")),
+    *(f"{name}." for name in ("bytes", "dict", "float", "frozenset", "int", "len")),
+    *(f"{name}." for name in ("range", "classmethod", "property", "staticmethod")),
 )
 IMPORTERS = {"import_module", "__import__"}
 SUBCLASS_HOOKS = (b"__init_subclass__", b"__subclasses__", b"metaclass")

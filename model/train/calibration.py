@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,6 +27,20 @@ def add_moment(total: Tensor, x: Tensor) -> None:
     matmul.allow_tf32 = before
 
 
+class Watched(torch.autograd.Function):
+    """Hands a tensor's gradient to `record`, when the gradient of `anchor` is asked for."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, anchor: Tensor, record: Callable[[Tensor], None]) -> Tensor:
+        ctx.record = record
+        return x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        ctx.record(gradient)
+        return gradient, None, None
+
+
 class Calibrator:
     def __init__(self, model: Network, world: World) -> None:
         self.model, self.world, self.members = model, world, site_members(model.declared)
@@ -33,6 +48,7 @@ class Calibrator:
             n: getattr(model, n) for n, w in model.declared.items() if w.role is Role.TABLE
         }
         zeros = partial(torch.zeros, dtype=model.stored, device=world.device)
+        self.anchor = zeros((), requires_grad=True)
         self.sums: Calibration = {"tokens": zeros(())}
         for site, names in self.members.items():
             banks = [as_bank(getattr(model, name)) for name in names]
@@ -53,16 +69,14 @@ class Calibrator:
                 self.sums[f"{site}.outputs"][layer] += squares.sum(0)
                 add_moment(self.sums[f"{site}.inputs"][layer], seen)
 
-        output.register_hook(record)
-        return output
+        return Watched.apply(output, self.anchor, record)
 
     def add(self, tokens: Tensor, recurrent: bool) -> None:
         model = self.model
         sites = {key: partial(self.watch, *key, use) for key, use in model.sites().items()}
         logits = model(tokens[:, :-1], recurrent, sites=sites)
         loss = cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten(), reduction="sum")
-        # Every site lies on the way to a table, so the matrices' own gradients can be skipped.
-        torch.autograd.grad(loss, [*self.tables.values()])
+        torch.autograd.grad(loss, self.anchor, allow_unused=True)  # and none of the weights'
         self.sums["tokens"] += tokens[:, 1:].numel()
 
     def total(self) -> Calibration:

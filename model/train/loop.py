@@ -29,6 +29,7 @@ def warm_up(trainer: Trainer, loader: ShardLoader, schedule: Schedule) -> float:
         trainer.step(one_of_each, Phase(0.0, 0.9, recurrent, qat=True), 1)
     world.synchronize()
     guess = (time.perf_counter() - began) * max(1, len(passes)) / max(1, len(one_of_each))
+    trainer.state()  # now, and not after training, if an optimiser's cannot be saved
     trainer.restore(start)
     return world.largest(guess)[0]
 

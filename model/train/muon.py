@@ -106,6 +106,9 @@ class Muon:
         self.rate, self.decay = config.matrix_lr, config.weight_decay
         self.transfers: list[Any] = []
 
+    def moved(self) -> list[Tensor]:
+        return [bank for group in self.groups for bank in group.banks]
+
     def finish_transfers(self) -> None:
         # With NCCL this orders the streams. It does not block the host.
         while self.transfers:

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from bese.errors import BeseError
 from model.config import TrainConfig
 from model.nn.kernels import compile_graph
 from model.nn.network import Network
@@ -19,6 +20,8 @@ from model.world import World
 
 class Optimizer(Protocol):
     """Every rank makes each call."""
+
+    def moved(self) -> list[Tensor]: ...
 
     def sum_gradients(self) -> Tensor:
         """Over the ranks. Returns this rank's part of the squared norm of the sums."""
@@ -33,7 +36,7 @@ class Optimizer(Protocol):
 
 
 class Replicated:
-    """Any optimiser of torch.optim, run alike on every rank. A group is a rate and weights."""
+    """A torch.optim.Optimizer, run alike on every rank. A group is a rate and weights."""
 
     def __init__(
         self,
@@ -44,6 +47,10 @@ class Replicated:
         self.weights = {name: weight for _, named in groups for name, weight in named.items()}
         self.rates, self.world = [rate for rate, _ in groups], world
         self.inner = make([{"params": [*named.values()]} for _, named in groups])
+        self.first_groups = self.inner.state_dict()["param_groups"]
+
+    def moved(self) -> list[Tensor]:
+        return [*self.weights.values()]
 
     def sum_gradients(self) -> Tensor:
         weights: list[Any] = [*self.weights.values()]
@@ -59,18 +66,32 @@ class Replicated:
         self.inner.step()
 
     def state(self) -> dict[str, Tensor]:
-        return {
-            f"{name}.{key}": torch.as_tensor(value)
+        values = {
+            f"{name}.{key}": value
             for name, weight in self.weights.items()
             for key, value in self.inner.state.get(weight, {}).items()
         }
+        # Some optimisers also keep count in their groups.
+        for place, first in enumerate(self.first_groups):
+            for key, value in self.inner.param_groups[place].items():
+                if key not in ("params", "lr") and value != first.get(key):
+                    values[f"{place}.{key}"] = value
+        return {name: as_state(name, value) for name, value in values.items() if value is not None}
 
     def restore(self, state: dict[str, Tensor]) -> None:
         parts = {place: named_after(name, state) for place, name in enumerate(self.weights)}
-        copies = {
-            place: {k: v.clone() for k, v in own.items()} for place, own in parts.items() if own
-        }
-        self.inner.load_state_dict(self.inner.state_dict() | {"state": copies})
+        copies = {at: {k: v.clone() for k, v in own.items()} for at, own in parts.items() if own}
+        groups = [
+            first | {key: value.item() for key, value in named_after(str(place), state).items()}
+            for place, first in enumerate(self.first_groups)
+        ]
+        self.inner.load_state_dict({"state": copies, "param_groups": groups})
+
+
+def as_state(name: str, value: object) -> Tensor:
+    if not isinstance(value, Tensor | int | float):
+        raise BeseError(f"the optimiser's {name} is no tensor or number. Keep it as one.")
+    return torch.as_tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
 
 
 def named_after(prefix: str, state: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -1,8 +1,11 @@
 """One replica of the model with its optimisers and weight average, and one step of them."""
 
+from collections import Counter
+
 import torch
 from torch import Tensor
 
+from bese.errors import BeseError
 from model.config import Config
 from model.export.quantize import fake_quantize
 from model.nn.gpt import GPT
@@ -52,6 +55,12 @@ class Trainer:
         self.qat_grid = grid if config.train.qat_below > config.train.min_rate else None
         self.switch = {on: torch.tensor(on, device=world.device) for on in (False, True)}
         self.optimizers = choose_optimizers(self.model, config.train, world, compiled)
+        movers = Counter(id(each) for one in self.optimizers.values() for each in one.moved())
+        for name, weight in self.weights.items():
+            if movers[id(weight)] != 1:
+                raise BeseError(
+                    f"{name} has {movers[id(weight)]} optimisers. Give it one in choose_optimizers."
+                )
 
     def passes(self, batch: Tensor) -> list[Pass]:
         return self.share.passes(batch, self.model.kernels.segment_attention)

@@ -2,14 +2,20 @@
 
 import hashlib
 import re
+from dataclasses import replace
 
-from model.config import Config
+import torch
+
+from model.config import Config, ModelConfig
+from model.nn.gpt import GPT
+from model.nn.probe import exact_network, probe_logits
 from model.submit.script import build_script
 
 # `code_digest` of the script that each release generates.
 RELEASED_CODE = {
     "c5f53eef63459655462dc0f0e9734a269c83553988dfe57448d7a954ee86b65e",  # 0.1.0
 }
+RELEASED_PROBE = 3.3699701  # of `stock_probe`, in those releases
 # Each matches plain literals and nothing else, so that no code can hide in what is left out.
 CONFIG = re.compile(rb'\nCONFIG = """(?:[^"\\]|\\.|"(?!""))*+"""\n', re.DOTALL)
 LITERALS = rb"""(?:    b(?:'(?:[^'\\\r\n]|\\.)*+'|"(?:[^"\\\r\n]|\\.)*+")\n)*+"""
@@ -29,7 +35,18 @@ def code_digest(script: bytes) -> str | None:
     return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).hexdigest()
 
 
+def stock_probe() -> float:
+    """One number that any edit to this network would move."""
+    small = ModelConfig(vocab_size=32, layers=4, width=16, heads=2, kv_heads=1, rope_dims=4)
+    config = replace(small, bigram_rows=8, head_gate=True, documents_apart=True)
+    network = exact_network(GPT, config)
+    for weight in network.parameters():
+        weight.add_(0.3 * torch.arange(weight.numel()).double().square().sin().view_as(weight))
+    return probe_logits(network, recurrent=True).norm().item()
+
+
 def is_our_code(script: bytes) -> bool:
     digest = code_digest(script)
-    known = {*RELEASED_CODE, code_digest(build_script(Config(), b""))}
-    return digest is not None and digest in known
+    if digest in RELEASED_CODE:  # in an edited clone, our network is no longer the release's
+        return abs(stock_probe() - RELEASED_PROBE) < 1e-5
+    return digest is not None and digest == code_digest(build_script(Config(), b""))

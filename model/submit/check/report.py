@@ -65,7 +65,7 @@ def skip_model(reason: str) -> list[tuple[str, Finding]]:
 def model_rules(
     folder: PackedSubmission, data: Path | None, world: World, progress: ScoringProgress
 ) -> Iterator[tuple[str, Finding]]:
-    """Our code runs the model, so a pass counts only if something ties ours to the folder's."""
+    """Our code runs the model, so a pass counts only if the folder's code is ours."""
 
     def open_model() -> ModelChecks | str:
         try:
@@ -88,9 +88,11 @@ def model_rules(
     findings = [attempt(rule) for rule in rules]
     no_data = unchecked("give --data the validation shards to score the model again")
     score = attempt(lambda: model.rescore(data, progress)) if data else no_data
-    tied = score.status == "PASS" or is_our_code(start_of(folder.script, -1))
-    remedy = "--data did not reproduce its score" if data else "only --data can show that it agrees"
-    untied = unchecked(f"train_gpt.py is not the code that bese generates, and {remedy}")
+    tied = is_our_code(start_of(folder.script, -1))
+    untied = unchecked("train_gpt.py is not the code that bese generates")
+    if score.status == "FAIL" and not tied:
+        hint = "If train_gpt.py scores in a way of its own, run it with --score"
+        score = Finding("FAIL", f"{score.detail}. {hint}")
     for rule, finding in zip(NETWORK_RULES, findings, strict=True):
         yield rule, finding if tied or finding.status == "FAIL" else untied
     yield "score", score

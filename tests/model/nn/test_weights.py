@@ -23,7 +23,7 @@ from model.nn.gpt import GPT
 from model.nn.kernels import Kernels
 from model.nn.network import declarations
 from model.nn.probe import try_network
-from model.nn.weights import matrix, scalars
+from model.nn.weights import matrix, scalars, table
 from model.train.calibration import Calibrator
 from model.train.schedule import Phase
 from model.train.trainer import Trainer
@@ -46,9 +46,12 @@ def with_attribute(name, make):
     ("make", "advice"),
     [
         (lambda: nn.Parameter(torch.zeros(3, 8, 4)), "`self.new = matrix(3, 8, 4)`"),
-        (lambda: nn.Parameter(torch.zeros(5)), "`self.new = scalars(5, start=0.0)`"),
+        (lambda: nn.Parameter(torch.zeros(5)), "`self.new = scalars(5, start=VALUE)`"),
         (lambda: nn.Linear(4, 8, bias=False), "`self.new_weight = matrix(8, 4)`"),
         (lambda: nn.Buffer(torch.zeros(5)), "persistent=False"),
+        (lambda: nn.Buffer(torch.randn(5), persistent=False), "a fixed seed"),
+        (lambda: matrix(288, 32, site="head"), "576 logits for 288 tokens"),
+        (lambda: table(288, 32, 0.0, site="new"), "Rename the table"),
         (lambda: matrix(5), "declare it as scalars"),
         (lambda: matrix(8, 4), 'never calls sites["new", layer](x)'),
     ],
@@ -92,6 +95,41 @@ def test_a_single_matrix_is_trained_calibrated_stored_and_adapted(monkeypatch):
     assert (stored.weights["last"] - model.weights["last"]).norm() < 0.2 * before.norm()
     predictor = Predictor(stored, CPU)
     assert Reader(predictor, 1).sites["last", 0] is not predictor.sites["last", 0]
+
+
+ONES = torch.ones(8)
+
+
+class Aside(GPT):
+    """With a matrix for the heads of one layer, whose input no table's gradient passes."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.aside, self.gain = matrix(3, 8, 8, adapted=True), scalars(8, start=ONES)
+
+    def layer(self, i, x, x0, values, rope, sites, attend):
+        if i == 1:
+            x = x + (self.gain * sites["aside", i](x.detach().unflatten(2, (4, 8)))).flatten(2)
+        return super().layer(i, x, x0, values, rope, sites, attend)
+
+
+def test_a_matrix_off_the_main_path_is_calibrated_and_adapted():
+    model = random_model({"eval.by_document": True, "eval.ttt_rank": 2, "eval.ttt_chunk": 4})
+    added = {"aside": 0.1 * torch.eye(8).repeat(3, 1, 1), "gain": ONES}
+    model, tokens = (
+        replace(model, weights=model.weights | added, architecture=Aside),
+        random_tokens(4, 17),
+    )
+    try_network(Aside, model.config)
+    predictor = Predictor(model, CPU)
+    calibrator = Calibrator(predictor.network, World(CPU))
+    calibrator.add(tokens, True)
+    rounding = CalibratedRounding(model.weights, model.declared, calibrator.total())
+    stored = decode_model(encode_model(model, 0.02, EXPORT, rounding), "file", Aside)
+    torch.testing.assert_close(stored.weights["aside"][1], added["aside"][1], atol=0.02, rtol=0)
+    reader = Reader(predictor, 4)
+    reader.read(tokens, next(reader.spans(16)))
+    assert [bool(up.any()) for up in reader.adapters.ups[:3]] == [False, True, False]
 
 
 def not_causal(q, k, v, mask=None, is_causal=False, **options):

@@ -10,6 +10,7 @@ import pytest
 
 from bese.errors import BeseError
 from model.settings import flatten_config, format_config
+from model.submit.pack import further_requirements
 from model.submit.script import build_script, script_settings
 from tests.commands import bese_lm
 from tests.model.support import ROOT, finish, result_of, sets, start, tiny_config, torchrun
@@ -202,3 +203,12 @@ def test_names_stay_text(run, tmp_path):
     entry, readme = (tmp_path / "submission.json").read_text(), (tmp_path / "README.md").read_text()
     assert json.loads(entry)["author"] == name and json.loads(entry)["val_bpb_std"] is None
     assert not any(markup in readme for markup in ("<b>", "[x](y)", "\n# heading"))
+
+
+def test_a_library_that_an_edit_imports_is_required(run, tmp_path):
+    script = tmp_path / "train_gpt.py"
+    script.write_text(
+        (run / "train_gpt.py").read_text() + "import scipy.special\nfrom yaml import x\n"
+    )
+    assert further_requirements(run / "train_gpt.py") == ""
+    assert further_requirements(script) == "scipy\nPyYAML\n"

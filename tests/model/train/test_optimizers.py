@@ -4,10 +4,12 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
+from bese.errors import BeseError
 from model.config import TrainConfig
 from model.nn.gpt import GPT
 from model.nn.kernels import Kernels
 from model.train.muon import POLAR_EXPRESS, Muon, orthogonalize
+from model.train.optimizers import Replicated, choose_optimizers
 from model.train.schedule import Phase
 from model.train.trainer import Trainer
 from model.world import World
@@ -112,3 +114,41 @@ def test_the_loss_is_right_for_huge_logits_under_any_cap(cap):
     assert logits.max() > 0.5 * (cap or 1000)
     expected = cross_entropy(logits.flatten(0, 1), part.targets.flatten(), reduction="sum")
     torch.testing.assert_close(trainer.pass_loss(part, Phase(1, 0.9, False, False)), expected)
+
+
+class Counting(torch.optim.SGD):
+    def step(self):
+        for group in self.param_groups:
+            group["count"] = group.get("count", 0) + 1
+            for weight in group["params"]:
+                weight.sub_(weight.grad / group["count"])
+                self.state[weight] = {"nothing": None, "kept": 0.5}
+
+
+def test_state_in_an_optimisers_groups_is_saved_and_what_cannot_be_is_named():
+    weight = torch.zeros(2)
+    optimizer = Replicated(Counting, [(1.0, {"w": weight})], World(CPU))
+
+    def move():
+        weight.zero_().grad = torch.ones(2)
+        optimizer.sum_gradients()
+        optimizer.step(torch.tensor(1.0), Phase(1.0, 0.9, False, False))
+        return -weight[0].item()
+
+    start, first, after_one, second = optimizer.state(), move(), optimizer.state(), move()
+    assert (first, second) == (1, 0.5)
+    for state, expected in ((after_one, second), (start, first)):
+        optimizer.restore(state)
+        assert move() == expected
+    optimizer.inner.state[weight]["kept"] = [weight]
+    with pytest.raises(BeseError, match=r"w\.kept is no tensor"):
+        optimizer.state()
+
+
+def test_a_weight_with_no_optimiser_is_refused(monkeypatch):
+    def only_muon(*arguments):
+        return {"muon": choose_optimizers(*arguments)["muon"]}
+
+    monkeypatch.setattr("model.train.trainer.choose_optimizers", only_muon)
+    with pytest.raises(BeseError, match="embed has 0 optimisers"):
+        Trainer(tiny_config(), World(CPU), Kernels(), 0.2, compiled=False)

@@ -69,10 +69,9 @@ def test_edited_scoring_passes_no_rule_of_the_network(edited, corpus):
 
 
 @pytest.mark.parametrize("edited", ["comment"], indirect=True)
-def test_a_harmless_edit_passes_once_its_score_is_reproduced(edited, corpus):
-    assert "--data" in findings(edited / "entry")["causal"][1]
+def test_a_reproduced_score_vouches_for_no_other_rule(edited, corpus):
     found = findings(edited / "entry", "--data", corpus / "shards")
-    assert with_status(found, "PASS") == list(found)
+    assert with_status(found, "SKIP") == NETWORK_RULES and not with_status(found, "FAIL")
 
 
 @pytest.mark.parametrize("edited", ["comment"], indirect=True)
@@ -81,11 +80,13 @@ def test_a_failed_rule_fails_whatever_the_script(edited, monkeypatch):
     assert with_status(findings(edited / "entry"), "FAIL") == ["compression"]
 
 
-def test_a_released_script_counts_as_our_code(tmp_path):
+def test_a_released_script_counts_as_our_code_until_our_network_is_edited(tmp_path, monkeypatch):
     with tarfile.open(STORED / "sweep.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     found = findings(tmp_path / "entry")
     assert with_status(found, "PASS") == [rule for rule in found if rule != "score"]
+    monkeypatch.setattr("model.nn.parts.RMS_EPSILON", 0.01)
+    assert with_status(findings(tmp_path / "entry"), "SKIP") == [*NETWORK_RULES, "score"]
 
 
 @pytest.mark.parametrize(("ours", "fit"), [(True, True), (False, None)])
