@@ -112,6 +112,7 @@ class ModelConfig(Section):
 class TrainConfig(Section):
     title = "train"
     seed: int = setting(1337, 0, 2**32 - 1)
+    init_from: str = ""
     iterations: int = setting(20_000, 1)
     max_seconds: float = setting(600.0, 0)
     batch_tokens: int = setting(786_432, 1, 2**31)

@@ -20,7 +20,6 @@ from model.cli.options import (
     Seed,
     StatusFile,
 )
-from model.cli.training import open_run
 from model.settings import user_settings
 from model.submit.runs.clone import warn_if_clone_differs
 
@@ -59,6 +58,7 @@ def rehearse(
 ) -> None:
     """Try every part of a run briefly, and foretell it. The status is 1 if a cap would break."""
     from model.submit.runs.launch import as_flags, count_ranks, hand_back, verdict_on_ranks
+    from model.submit.runs.training import open_run
     from model.train.rehearsal import Rehearsal
     from model.train.runlog import PrintMonitor
     from model.world import join_world

@@ -1,12 +1,9 @@
 """`bese-lm train` and `sweep`."""
 
-import shutil
 import sys
-from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Option
 
@@ -20,34 +17,9 @@ from model.cli.options import (
     Seed,
     Wandb,
 )
-from model.settings import Settings, user_settings
+from model.settings import user_settings
 from model.submit.runs.clone import warn_if_clone_differs
 from model.train.terminal import forgive_lost_output
-
-if TYPE_CHECKING:
-    from model.train.run import Run
-    from model.train.runlog import Monitor
-    from model.world import World
-
-
-def open_run(
-    name: str | None,
-    settings: Settings,
-    out: Path | None,
-    resume: bool,
-    world: "World",
-    monitors: "Sequence[Monitor]",
-    scratch: Path,
-) -> "Run":
-    from model.submit.runs.opening import open_run_data, resolve_run
-    from model.submit.script import build_script
-    from model.train.folder import RunFolder
-    from model.train.run import Run
-
-    asked, folder = world.on_first(lambda: resolve_run(name, settings, out, resume))
-    config, dataset = world.on_all(lambda: open_run_data(asked, scratch))
-    script = build_script(config, dataset.tokenizer)
-    return Run(config, dataset, script, RunFolder(folder), world, monitors)
 
 
 def train(
@@ -61,26 +33,17 @@ def train(
 ) -> None:
     """Train a model, export it, and score the exported file."""
     from model.cli.monitors import TerminalMonitor
-    from model.train.runlog import PrintMonitor
-    from model.world import join_world
+    from model.submit.runs.training import train_run
+    from model.train.runlog import Monitor, PrintMonitor
 
     forgive_lost_output()
     warn_if_clone_differs()
-    with join_world() as world, TemporaryDirectory() as scratch:
-        settings = user_settings(seed, data, assignments or [])
-        monitors: list[Monitor] = [TerminalMonitor() if sys.stdout.isatty() else PrintMonitor()]
-        if wandb:
-            from model.train.mirror import WandbMonitor
+    monitors: list[Monitor] = [TerminalMonitor() if sys.stdout.isatty() else PrintMonitor()]
+    if wandb:
+        from model.train.mirror import WandbMonitor
 
-            monitors.append(WandbMonitor())
-        run = open_run(config, settings, out, resume, world, monitors, Path(scratch))
-        run.execute(resume)
-        folder = run.folder.path
-        if world.rank == 0:
-            if not run.config.data.path and not (folder / "data").exists():
-                # The packed script cannot make the demo's shards, so they stay with the run.
-                shutil.copytree(run.data.val[0].path.parent, folder / "data")
-            monitors[0].line(f"The model file and result.json are in {folder}")
+        monitors.append(WandbMonitor())
+    train_run(config, user_settings(seed, data, assignments or []), out, resume, monitors)
 
 
 def sweep(

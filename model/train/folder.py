@@ -1,6 +1,7 @@
 """A run's folder: its files, and the rule that no run overwrites another."""
 
 import fcntl
+import hashlib
 import json
 import os
 import re
@@ -76,6 +77,7 @@ class RunFolder:
         self.metrics = self.path / "metrics.jsonl"
         self.checkpoint = self.path / "checkpoint.bin"
         self.starts = self.path / "starts.json"
+        self.weights = self.path / "weights.bin"
         self.model = self.path / "model.bin"
         self.result = self.path / "result.json"
 
@@ -88,6 +90,13 @@ class RunFolder:
             logged = self.logged("sources_sha256") if self.log.is_file() else []
             content["code_versions"] = max(1, len(logged))
         return RunResult.from_json(content, self.result)
+
+    def is_finished(self) -> bool:
+        """It has a result, and the very model file that the result is of."""
+        if not (self.result.exists() and self.model.is_file()):
+            return False
+        digest = hashlib.sha256(self.model.read_bytes()).hexdigest()
+        return digest == self.saved_result().model_sha256
 
     def saved_metrics(self) -> list[dict[str, Any]]:
         """A last row that a kill cut short is left out."""
