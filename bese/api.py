@@ -17,9 +17,9 @@ LARGEST_FILE = 1 << 27  # far above any tokenizer; a shard or corpus named by mi
 
 
 def shipped_names() -> list[str]:
-    """In natural order: bese288 comes before bese1024."""
+    """In natural order: bese288 comes before bese1024, and that before bese-words1024."""
     names = (path.stem for path in PRETRAINED.glob("*.json"))
-    return sorted(names, key=lambda name: re.sub(r"\d+", lambda size: size[0].zfill(9), name))
+    return sorted(names, key=lambda name: re.sub(r"\d+", lambda size: f" {size[0]:0>9}", name))
 
 
 def load(name_or_path: str | os.PathLike[str]) -> Tokenizer:

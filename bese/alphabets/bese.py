@@ -1,7 +1,8 @@
-"""The 40 symbols of BESE (Omer Bese), as published and in a form that loses nothing."""
+"""The 40 symbols of BESE (Omer Bese), as published and in two forms that lose nothing."""
 
 import heapq
 from collections.abc import Sequence
+from dataclasses import replace
 
 from bese.alphabets.alphabet import LONGEST_SPELLING, Alphabet
 from bese.errors import BeseError
@@ -11,6 +12,7 @@ GROUPS = ("ufbz", "cwvj", "mykx", "gpq")
 MARKS = " .,\n?'"
 CAPITAL, FIRST_LETTER, FIRST_GROUP, FIRST_POSITION, FIRST_MARK = 3, 4, 15, 19, 23
 OTHER, FIRST_DIGIT, SIZE = 29, 30, 40
+ALL_CAPITALS = SIZE  # a 41st symbol, which only `words_alphabet` has
 
 SYMBOL_BYTES = tuple(
     int(symbol >= FIRST_LETTER and not FIRST_GROUP <= symbol < FIRST_POSITION)
@@ -65,6 +67,20 @@ def lossless_alphabet(code_lengths: str) -> Alphabet:
         word, previous = word + 1, length
     spellings = tuple(known[byte] for byte in range(256))
     return Alphabet("bese", spellings, SYMBOL_BYTES, settings={"code_lengths": code_lengths})
+
+
+def words_alphabet(code_lengths: str) -> Alphabet:
+    """The lossless form with merges inside words, and with case marked before a word's space."""
+    lossless = lossless_alphabet(code_lengths)
+    return replace(
+        lossless,
+        kind="bese-words",
+        spellings=tuple(CAPITALS.get(byte, code) for byte, code in enumerate(lossless.spellings)),
+        symbol_bytes=(*SYMBOL_BYTES, 0),
+        split="words",
+        preferred=bytes(NAMED),
+        case_marks=(CAPITAL, ALL_CAPITALS),
+    )
 
 
 def fit_code_lengths(byte_counts: Sequence[int]) -> str:

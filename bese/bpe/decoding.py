@@ -7,7 +7,7 @@ from bese.bpe.jit import at, kernel
 
 
 def decode(ids: np.ndarray, alphabet: Alphabet, merges: np.ndarray, byte_count: int) -> bytes:
-    """The text of `ids`, whose tokens count for `byte_count` bytes. Each byte read needs one."""
+    """The text of `ids`, whose tokens count for at most `byte_count`. Each byte read needs one."""
     out = np.empty(byte_count, np.uint8)
     stack = np.empty(len(merges) + 1, np.uint16)
     return out[: _decode(ids, merges, alphabet.reader, stack, out)].tobytes()
@@ -30,6 +30,6 @@ def _decode(
                 depth += 1
             state = reader[at(state), part]
             if state < 0:
-                out[at(size)] = ~state
-                size, state = size + 1, 0
+                out[at(size)] = ~state & 0xFF
+                size, state = size + 1, ~state >> 8
     return size

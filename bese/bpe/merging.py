@@ -10,6 +10,7 @@ import numpy as np
 from bese.bpe.cache import BLOCK
 from bese.bpe.jit import at, highest_bit, lowest_bit, step, wide
 from bese.bpe.pairs import NO_MERGE, MergeTable, merged
+from bese.bpe.spelling import SPARE
 
 ASCII_LIMIT, OTHER_LIMIT = 60, 48  # the most symbols that go to the passes
 LONGEST_PASSES = 60  # they keep a bit for each symbol in one integer
@@ -34,7 +35,7 @@ class Scratch(NamedTuple):
 
 def build_scratch(longest_word: int) -> Scratch:
     return Scratch(
-        np.empty(longest_word + 8, np.uint16),
+        np.empty(longest_word + SPARE, np.uint16),
         np.empty((BLOCK, 3), np.uint64),
         np.empty(LONGEST_PASSES + 2, np.uint16),
         np.empty(LONGEST_PASSES + 8, np.uint32),

@@ -1,56 +1,65 @@
-"""Documents as the learner takes them: words spelt in symbols, with how often each occurs."""
+"""One word's bytes to symbols, with the marks of its case where the alphabet has them.
 
-from collections.abc import Iterable
+Two or more capitals that no small letter follows get one mark for all. Any other capital gets the
+mark for one. Both stand before the letter, and before a space that precedes it.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 
 from bese.alphabets.alphabet import LONGEST_SPELLING, Alphabet
-from bese.bpe.jit import at, kernel, load64, pack, store64
-from bese.bpe.learner import GAP, SpeltWords
+from bese.alphabets.case import SPACE
+from bese.bpe.jit import at, load64, step, store64, wide
+
+FIRST_CAPITAL, FIRST_SMALL, LETTERS = ord("A"), ord("a"), 26
+SPARE = LONGEST_SPELLING + 2  # symbols that `spell` may write past a word's end
 
 
-def count_bytes(data: np.ndarray) -> np.ndarray:
-    counts = np.zeros(256, np.int64)
-    _count_bytes(data, counts)
-    return counts
+class Speller(NamedTuple):
+    table: np.ndarray
+    widths: np.ndarray
+    one_capital: int  # the marks' symbols; 0 if the alphabet has none
+    all_capitals: int
+    mark_width: int = 1  # with 2, a zero follows each mark
+
+    @classmethod
+    def of(cls, alphabet: Alphabet) -> "Speller":
+        return cls(alphabet.table, alphabet.widths, *alphabet.case_marks or (0, 0))
 
 
-@kernel
-def _count_bytes(data: np.ndarray, counts: np.ndarray) -> None:
-    for place in range(len(data)):
-        counts[data[at(place)]] += 1
+@step
+def _is_letter(first: int, data: np.ndarray, place: int, end: int) -> bool:
+    return place < end and first <= data[at(place)] < first + LETTERS
 
 
-def spell_words(counts: Iterable[tuple[bytes, int]], alphabet: Alphabet) -> SpeltWords:
-    """The corpus of (word, count) pairs. Unsplit text has whole documents for words."""
-    # Words that occur once go last, where they need no weights.
-    ordered = sorted(counts, key=lambda item: item[1] == 1)
-    repeats = np.array([count for _, count in ordered if count != 1], np.int64)
-    data, edges = pack([word for word, _ in ordered])
-    size = int(count_bytes(data[: edges[-1]]) @ alphabet.widths) + len(edges)
-    symbols = np.full(size + LONGEST_SPELLING, GAP, np.uint16)
-    spans = np.empty(len(ordered), np.int64)
-    _spell(data, edges, alphabet.table, alphabet.widths, symbols, spans)
-    return SpeltWords(symbols[:size], np.repeat(repeats, spans[: len(repeats)]))
+@step
+def _is_in_run(data: np.ndarray, place: int, end: int) -> bool:
+    """Whether this is a capital that no small letter follows."""
+    return _is_letter(FIRST_CAPITAL, data, place, end) and not _is_letter(
+        FIRST_SMALL, data, place + 1, end
+    )
 
 
-@kernel
-def _spell(
-    data: np.ndarray,
-    edges: np.ndarray,
-    table: np.ndarray,
-    widths: np.ndarray,
-    symbols: np.ndarray,
-    spans: np.ndarray,
-) -> None:
-    size = 0
-    for word in range(len(spans)):
-        start = size
-        symbols[size] = GAP
-        size += 1
-        for byte in data[edges[word] : edges[word + 1]]:
-            store64(symbols, size, load64(table[byte], 0))
-            store64(symbols, size + 4, load64(table[byte], 4))
-            size += widths[byte]
-        spans[word] = size - start
-    symbols[size] = GAP
+@step
+def spell(speller: Speller, data: np.ndarray, start: int, end: int, symbols: np.ndarray) -> int:
+    """The number of symbols written to `symbols`, or -1 if they do not fit."""
+    size, amid_capitals = wide(0), False
+    for place in range(start, end):
+        if size + SPARE > len(symbols):
+            return -1
+        if not (speller.one_capital and _is_letter(FIRST_CAPITAL, data, place, end)):
+            amid_capitals = False
+        elif not (amid_capitals and _is_in_run(data, place, end)):
+            amid_capitals = _is_in_run(data, place + 1, end)
+            mark = speller.all_capitals if amid_capitals else speller.one_capital
+            spaced = wide(place > start and data[at(place - 1)] == SPACE)
+            symbols[at(size - spaced)], symbols[at(size - spaced + 1)] = mark, 0
+            size += speller.mark_width
+            if spaced:
+                symbols[at(size - 1)] = speller.table[SPACE, 0]
+        byte = data[at(place)]
+        store64(symbols, size, load64(speller.table[byte], 0))
+        store64(symbols, size + 4, load64(speller.table[byte], 4))
+        size += speller.widths[byte]
+    return size

@@ -4,9 +4,11 @@ import numpy as np
 
 from bese.alphabets.alphabet import BOS, Alphabet
 from bese.bpe import cache, merging
-from bese.bpe.jit import at, kernel, pack, step, wide
+from bese.bpe.decoding import decode
+from bese.bpe.jit import at, kernel, pack, wide
 from bese.bpe.merging import Scratch
 from bese.bpe.pairs import MergeTable, build_table
+from bese.bpe.spelling import Speller, spell
 from bese.bpe.splitting import find_cuts, split
 from bese.errors import BeseError
 
@@ -22,7 +24,7 @@ class WordEncoder:
         ids: np.ndarray | None = None,
     ) -> None:
         """`limits` come from `merging.gate_limits`. `ids` renames the tokens; `ids[0]` is BOS."""
-        self._alphabet = alphabet
+        self._speller = Speller.of(alphabet)
         self._table = build_table(alphabet.size, merges)
         self._cuts = find_cuts(alphabet, merges)
         self._limits = merging.gate_limits() if limits is None else limits
@@ -33,7 +35,7 @@ class WordEncoder:
         self._idle: list[Scratch] = []
         self.forget()
         if alphabet.split != "none":
-            self._encode_words(*pack(_short_tokens(alphabet, merges)))
+            self._encode_words(*pack(_short_tokens(alphabet, self._table)))
 
     def forget(self) -> None:
         """Empty the cache. Threads that are at work keep the old one until they finish."""
@@ -51,8 +53,7 @@ class WordEncoder:
             usual = self._idle.pop()
         except IndexError:
             usual = merging.build_scratch(USUAL_WORD)
-        spelling = self._alphabet.table, self._alphabet.widths
-        tables = *spelling, self._table, self._limits, self._names, self._cache
+        tables = self._speller, self._table, self._limits, self._names, self._cache
         space, count = usual, 0
         while True:
             done, count, stored = _encode(data, bounds, *tables, space, ids, count)
@@ -75,43 +76,23 @@ class WordEncoder:
         return merging.build_scratch(word_bytes * self._widest)
 
 
-def _short_tokens(alphabet: Alphabet, merges: np.ndarray) -> list[bytes]:
+def _short_tokens(alphabet: Alphabet, table: MergeTable) -> list[bytes]:
     """The text of the tokens that fit the cache. In split text, most words are one of them."""
-    pieces = [b""] * alphabet.size
-    for byte, (symbol,) in enumerate(alphabet.spellings):
-        pieces[symbol] = bytes([byte])
-    for left, right in merges.tolist():
-        pieces.append((pieces[left] + pieces[right])[: cache.LONGEST_KEY + 1])
+    tokens = np.flatnonzero(table.lengths <= 2 * cache.LONGEST_KEY)
+    newline = alphabet.spellings[ord("\n")]
+    lines = np.column_stack([tokens, np.tile(newline, (len(tokens), 1))]).astype(np.uint16)
+    most_bytes = int(table.lengths[lines].sum())
+    pieces = decode(lines.ravel(), alphabet, table.merges[alphabet.size :], most_bytes).split(b"\n")
+    if alphabet.case_marks:
+        pieces += [piece.title() for piece in pieces]
     return [piece for piece in pieces if 0 < len(piece) <= cache.LONGEST_KEY]
-
-
-@step
-def _spell(
-    data: np.ndarray,
-    start: int,
-    end: int,
-    table: np.ndarray,
-    widths: np.ndarray,
-    tokens: np.ndarray,
-) -> int:
-    """The number of symbols written to `tokens`, or -1 if they do not fit."""
-    size = 0
-    for place in range(start, end):
-        byte = data[at(place)]
-        if size + widths[byte] > len(tokens) - 8:
-            return -1
-        for index in range(8):
-            tokens[at(size + index)] = table[byte, index]
-        size += widths[byte]
-    return size
 
 
 @kernel
 def _encode(
     data: np.ndarray,
     bounds: np.ndarray,
-    spellings: np.ndarray,
-    widths: np.ndarray,
+    speller: Speller,
     table: MergeTable,
     limits: np.ndarray,
     names: np.ndarray,
@@ -134,7 +115,7 @@ def _encode(
             if word == len(block) - 1:
                 break
             start, end = wide(block[at(word)]), wide(block[at(word + 1)])
-            size = _spell(data, start, end, spellings, widths, space.tokens)
+            size = spell(speller, data, start, end, space.tokens)
             if size < 0:
                 return first + word, count, stored
             if size == 0:  # the empty word before a document

@@ -25,7 +25,8 @@ def learn(
     out: Annotated[Path, Option(metavar="FILE", help="The tokenizer file to write.")],
     kind: Annotated[str, Option(metavar="|".join(BASE_SIZES), help="The alphabet.")] = "bese",
     vocab_size: Annotated[
-        int | None, Option(metavar="N", help="Tokens in all. By default 288 for BESE, else 1024.")
+        int | None,
+        Option(metavar="N", help="Tokens in all. By default 288 for bese and bese-lossy, or 1024."),
     ] = None,
     merges: Annotated[
         int | None, Option(metavar="N", help="The number of merges, in place of --vocab-size.")

@@ -15,6 +15,8 @@ def read_native(content: dict[str, Any]) -> Tokenizer:
     match content["kind"]:
         case "bese":
             alphabet = bese.lossless_alphabet(content["code_lengths"])
+        case "bese-words":
+            alphabet = bese.words_alphabet(content["code_lengths"])
         case "bese-lossy":
             alphabet = bese.lossy_alphabet()
         case "bytes":

@@ -25,7 +25,7 @@ class Tokenizer(ABC):
     """Text to ids and back. Safe to share between threads, and to pickle.
 
     Attributes:
-        kind: bese, bese-lossy, bytes, classic, cute, gpt2 or sentencepiece.
+        kind: bese, bese-words, bese-lossy, bytes, classic, cute, gpt2 or sentencepiece.
         lossless: whether `decode_bytes(encode(data)) == data` for any bytes.
         bos_id: the id that opens a document. No text yields it.
         token_bytes: for each id, how many bytes of text it stands for. Read-only.

@@ -16,6 +16,7 @@ from bese.tokenizers.texts import Text, batches, to_utf8
 BYTE_BASE = bytewise.SPECIALS + 256
 BASE_SIZES = {
     "bese": bese.SIZE,
+    "bese-words": bese.ALL_CAPITALS + 1,
     "bese-lossy": bese.SIZE,
     "bytes": BYTE_BASE,
     "classic": BYTE_BASE,
@@ -35,8 +36,8 @@ def learn(
 ) -> Tokenizer:
     """Learn a tokenizer. The same documents, in any order, give the same merges.
 
-    `kind` is bese, bese-lossy, bytes, classic or sentencepiece. The vocabulary comes out smaller
-    than `vocab_size` if the text runs out of pairs to merge.
+    `kind` is bese, bese-words, bese-lossy, bytes, classic or sentencepiece. The vocabulary comes
+    out smaller than `vocab_size` if the text runs out of pairs to merge.
     """
     if kind not in BASE_SIZES:
         raise BeseError(f"kind {kind!r} is unknown. Choose one of {', '.join(BASE_SIZES)}.")
@@ -51,8 +52,8 @@ def learn(
 
         return learn_sentencepiece((text for part in parts for text in part), int(vocab_size))
 
+    from bese.bpe.corpus import spell_words
     from bese.bpe.learner import learn_merges
-    from bese.bpe.spelling import spell_words
 
     alphabet, words = _count_words(parts, kind)
     if not words:  # classic drops white space
@@ -79,24 +80,34 @@ def _nonempty_batches(documents: Iterable[Text]) -> Iterator[list[bytes]]:
 
 def _count_words(parts: Iterable[list[bytes]], kind: str) -> tuple[Alphabet, Counter[bytes]]:
     """The kind's alphabet, and the stretches of text that merges stay inside."""
-    from bese.bpe.spelling import count_bytes
+    from bese.bpe.corpus import count_bytes
+    from bese.bpe.counting import count_between_cuts
+    from bese.bpe.splitting import find_cuts
 
+    # Where merges stop does not depend on the code for other bytes, so any code serves until then.
+    byte_counts = np.zeros(256, np.int64)
+    alphabet = _alphabet(kind, byte_counts)
+    cuts = find_cuts(alphabet, np.empty((0, 2), np.uint16))
     words: Counter[bytes] = Counter()
-    if kind in ("bytes", "classic"):
-        from bese.bpe.counting import count_between_cuts
-        from bese.bpe.splitting import find_cuts
-
-        alphabet = bytewise.byte_alphabet() if kind == "bytes" else bytewise.classic_alphabet()
-        cuts = find_cuts(alphabet, np.empty((0, 2), np.uint16))
-        for part in parts:
+    for part in parts:
+        if alphabet.split == "none":
+            words.update(part)
+        else:
             texts = list(map(alphabet.normalize, part)) if alphabet.normalize else part
             count_between_cuts(texts, cuts, words)
-        return alphabet, words
-    byte_counts = np.zeros(256, np.int64)
-    for part in parts:
-        words.update(part)
-        if kind == "bese":
+        if "code_lengths" in alphabet.settings:
             byte_counts += count_bytes(np.frombuffer(b"".join(part), np.uint8))
-    if kind == "bese":
-        return bese.lossless_alphabet(bese.fit_code_lengths(byte_counts.tolist())), words
-    return bese.lossy_alphabet(), words
+    return _alphabet(kind, byte_counts), words
+
+
+def _alphabet(kind: str, byte_counts: np.ndarray) -> Alphabet:
+    match kind:
+        case "bese":
+            return bese.lossless_alphabet(bese.fit_code_lengths(byte_counts.tolist()))
+        case "bese-words":
+            return bese.words_alphabet(bese.fit_code_lengths(byte_counts.tolist()))
+        case "bese-lossy":
+            return bese.lossy_alphabet()
+        case "bytes":
+            return bytewise.byte_alphabet()
+    return bytewise.classic_alphabet()

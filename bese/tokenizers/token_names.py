@@ -18,6 +18,11 @@ _GROUP_LETTERS = {
     for byte, code in bese.NAMED.items()
     if len(code) == 2
 }
+_CASE_MARKS = {
+    "bese": {bese.CAPITAL: b"<cap>"},
+    "bese-words": {bese.CAPITAL: b"<cap>", bese.ALL_CAPITALS: b"<caps>"},
+    "bese-lossy": {},
+}
 
 
 class TokenNames:
@@ -25,9 +30,9 @@ class TokenNames:
 
     def __init__(self, kind: str) -> None:
         self._kind = kind
-        if kind in ("bese", "bese-lossy"):
-            symbols = _BESE_SYMBOLS | ({bese.CAPITAL: b"<cap>"} if kind == "bese" else {})
-            self._pieces = [symbols.get(symbol, b"") for symbol in range(bese.SIZE)]
+        if kind in _CASE_MARKS:
+            symbols = _BESE_SYMBOLS | _CASE_MARKS[kind]
+            self._pieces = [symbols.get(symbol, b"") for symbol in range(max(symbols) + 1)]
         else:
             self._pieces = [b""] * SPECIALS + [bytes([byte]) for byte in range(256)]
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 import bese
 from bese.alphabets.bytewise import byte_alphabet
 from bese.bpe import counting, learner
-from bese.bpe.spelling import spell_words
+from bese.bpe.corpus import spell_words
 from bese.tokenizers import learning
 from tests.bese.bpe import naive
 from tests.bese.samples import mixed_bytes, prose

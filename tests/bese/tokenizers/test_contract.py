@@ -14,6 +14,7 @@ from bese.alphabets.bese import fit_code_lengths, lossless_alphabet
 from tests.bese.samples import HARD_CASES, any_bytes, prose
 
 LOSSLESS = ["bese288", "bese1024", "bese8192", "bese 2000", "bytes 500", "cute"]
+LOSSLESS += ["bese-words1024", "bese-words8192", "bese-words 500"]
 EVERY = [*LOSSLESS, "bese288-lossy", "classic 500", "sentencepiece 500"]
 every = pytest.mark.parametrize("tokenizer", EVERY, indirect=True)
 lossless = pytest.mark.parametrize("tokenizer", LOSSLESS, indirect=True)
@@ -103,7 +104,7 @@ def test_saving_and_pickling_keep_the_tokenizer(tokenizer, tmp_path):
 def test_any_valid_ids_decode_and_text_after_them_is_intact(tokenizer):
     chance = np.random.default_rng(0)
     tail = [tokenizer.bos_id, *tokenizer.encode("the end")]
-    for highest in [40, tokenizer.vocab_size] * 100:
+    for highest in [41, tokenizer.vocab_size] * 100:
         ids = chance.integers(0, highest, 12).tolist()
         assert tokenizer.decode(ids + tail).rstrip().endswith("the end")
     assert tokenizer.decode([]) == tokenizer.decode([0, 1, 2]) == ""
