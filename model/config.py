@@ -76,6 +76,9 @@ class ModelConfig(Section):
     damp_by_depth: bool = True
     head_gate: bool = False
     documents_apart: bool = False
+    skips: str = "added"
+    two_lanes: bool = False
+    smear_gate: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,6 +1,7 @@
 """The transformer. One forward pass serves training, scoring, adapting and sampling."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -9,14 +10,17 @@ from torch.nn.functional import linear
 
 from model.config import ModelConfig
 from model.nn.cache import KeyValueCache
+from model.nn.dense import DenseConnections
 from model.nn.kernels import Attention, Kernels
 from model.nn.network import Network, Sites, declarations
-from model.nn.parts import ACTIVATIONS, Product, mlp, rms
+from model.nn.parts import ACTIVATIONS, Product, last_outputs, mlp, rms
 from model.nn.segments import Segments, one_before
+from model.nn.skips import GatedSkips, Skips, route
 from model.nn.weights import Role, matrix, normal, projection, scalars, table
 
 GATE_INPUTS = 12
 SMALL_TABLES = "bigram, value tables"
+SKIPS = {"added": Skips, "gated": GatedSkips, "dense": DenseConnections}  # of `model.skips`
 
 
 class GPT(Network):
@@ -25,9 +29,10 @@ class GPT(Network):
     def __init__(self, config: ModelConfig, kernels: Kernels) -> None:
         super().__init__(config, kernels)
         config.require(config.activation in ACTIVATIONS, "activation", " or ".join(ACTIVATIONS))
+        config.require(config.skips in SKIPS, "skips", " or ".join(SKIPS))
         layers, width, kv_width = config.layers, config.width, config.kv_heads * config.head_width
         self.first_value_layer = max(0, layers - config.value_layers)
-        self.repeated = config.repeated_layers()
+        self.first_parallel_layer = max(0, layers - config.parallel_layers)
 
         vocab = config.vocab_size
         self.embed = table(vocab, width, normal(0.005), "embedding", site="head", adapted=True)
@@ -35,7 +40,10 @@ class GPT(Network):
             self.bigram_embed = table(config.bigram_rows, config.bigram_width, 0.0, SMALL_TABLES)
             self.bigram_proj = projection(width, config.bigram_width, part=SMALL_TABLES)
             self.bigram_scale = scalars(start=0.05)
-        if config.smear:
+        if config.smear and config.smear_gate:
+            self.smear_scale = scalars(start=0.0)
+            self.smear_gate = scalars(min(GATE_INPUTS, width), start=0.0)
+        elif config.smear:
             self.smear = scalars(width, start=0.0)
         if config.value_layers:
             self.value_embed = table(vocab, config.value_width, normal(0.01), SMALL_TABLES)
@@ -57,8 +65,11 @@ class GPT(Network):
             self.head_gate = scalars(layers, config.heads, min(GATE_INPUTS, width), start=0.0)
         self.attn_scale = scalars(layers, width, start=1.0)
         self.mlp_scale = scalars(layers, width, start=1.0)
-        self.mix = scalars(layers, 2, width, start=torch.tensor([[1.0], [0.0]]))
-        self.skip = scalars(layers // 2, width, start=1.0)
+        for name, weight in SKIPS[config.skips].declare(config).items():
+            self.register_parameter(name, weight)
+        if config.two_lanes and config.parallel_layers:
+            shares = torch.tensor([1.1, 1.0, 1.0])  # of the lane itself, attention and the MLP
+            self.lanes = scalars(layers - self.first_parallel_layer, 2, 3, start=shares)
 
         pairs = torch.arange(0, config.rope_dims, 2).double() / config.rope_dims
         angles = torch.outer(torch.arange(config.seq_len), config.rope_base**-pairs).unsqueeze(1)
@@ -96,19 +107,19 @@ class GPT(Network):
             own = sites["value_embed", 0](tokens[:, seen:]).to(self.dtype)
             values = linear(own, (self.value_scale * self.value_proj).to(self.dtype))
 
-        middle = config.layers // 2
-        passes = [(i, True) for i in range(config.layers)]
-        if recurrent:
-            passes[middle + 1 : middle + 1] = [(i, False) for i in self.repeated]
-        x = x0
-        kept: list[Tensor] = []
-        for slot, (i, first_visit) in enumerate(passes):
-            if first_visit and i >= middle and kept:
-                x = x + self.skip[i - middle].to(self.dtype) * kept.pop()
+        visits = route(config, recurrent)
+        skips, lanes = SKIPS[config.skips](self, x0, visits), [x0]
+        for slot, (i, _, _) in enumerate(visits):
+            if not config.two_lanes or i < self.first_parallel_layer:
+                lanes = [merged(lanes)]
+            elif len(lanes) == 1:
+                lanes = lanes * 2
             attend = partial(cache.attend, slot, attention) if cache else attention
-            x = self.layer(i, x, x0, values, rope, sites, attend)
-            if first_visit and i < middle:
-                kept.append(x)
+            branch = partial(self.attention_branch, i, values, rope, sites, attend)
+            lanes[0] = skips.enter(slot, lanes[0])
+            lanes = self.layer(i, lanes, skips, sites, branch)
+            lanes[0] = skips.leave(slot, lanes[0])
+        x = merged(lanes)
         if cache:
             cache.length = tokens.shape[1]
 
@@ -124,6 +135,10 @@ class GPT(Network):
             hashes = hashes.masked_fill(before < 0, spare_row)
             pairs = sites["bigram_embed", 0](hashes).to(self.dtype)
             e = e + linear(pairs, (self.bigram_scale * self.bigram_proj).to(self.dtype))
+        if self.config.smear and self.config.smear_gate:
+            openness = (e[..., :GATE_INPUTS] * self.smear_gate).sum(-1)
+            gate = self.smear_scale * torch.sigmoid(openness) * (tokens != self.config.bos_id)
+            return rms(e + gate[..., None] * one_before(e, segments, 0)).to(self.dtype)
         e = rms(e)
         if self.config.smear:
             gate = torch.sigmoid(self.smear)
@@ -133,21 +148,46 @@ class GPT(Network):
     def layer(
         self,
         i: int,
-        x: Tensor,
-        x0: Tensor,
+        lanes: list[Tensor],
+        skips: Skips,
+        sites: Sites,
+        attention_branch: Callable[[Tensor, Tensor | None], Tensor],
+    ) -> list[Tensor]:
+        """Of two lanes, attention reads the first and the MLP the second. Both write to both."""
+        x = skips.blend(i, lanes[0])
+        normed = self.normed(i, x)
+        attended = attention_branch(normed, skips.for_values)
+        if len(lanes) == 2:
+            fed = self.mlp_branch(i, sites, self.normed(i, lanes[1]))
+            shares = self.lanes[i - self.first_parallel_layer].to(self.dtype)
+            return [
+                share[0] * lane + share[1] * attended + share[2] * fed
+                for lane, share in zip(lanes, shares.unbind(), strict=True)
+            ]
+        x = x + attended
+        if i < self.first_parallel_layer:
+            normed = self.normed(i, x)
+        return [x + self.mlp_branch(i, sites, normed)]
+
+    def normed(self, i: int, x: Tensor) -> Tensor:
+        return rms(x) * (1 / math.sqrt(i + 1) if self.config.damp_by_depth else 1.0)
+
+    def attention_branch(
+        self,
+        i: int,
         values: Tensor | None,
         rope: Tensor,
         sites: Sites,
         attend: Attention,
+        normed: Tensor,
+        for_values: Tensor | None,
     ) -> Tensor:
         config, dtype, kernels = self.config, self.dtype, self.kernels
-        damping = 1 / math.sqrt(i + 1) if config.damp_by_depth else 1.0
-        mix = self.mix[i].to(dtype)
-        x = mix[0] * x + mix[1] * x0
-        normed = rms(x) * damping
-
         qkv = sites["qkv", i](normed).unflatten(2, (-1, config.head_width))
         q, k, v, own = kernels.split_heads(qkv, rope, self.q_gain[i].to(dtype))
+        if for_values is not None:
+            count = config.kv_heads * config.head_width
+            v = own = last_outputs(sites["qkv", i], self.normed(i, for_values), count).view_as(v)
         if values is not None and i >= self.first_value_layer:
             scale = self.value_layer_scale[i - self.first_value_layer].to(dtype)
             v = own = v + scale * values.view_as(v)
@@ -159,13 +199,16 @@ class GPT(Network):
             heads = kernels.remove_own_value(heads, own, gate)
         elif gate is not None:
             heads = heads * gate[..., None]
-        x = x + sites["wo", i](heads.flatten(2))
+        return sites["wo", i](heads.flatten(2))
 
-        if i < config.layers - config.parallel_layers:
-            normed = rms(x) * damping
+    def mlp_branch(self, i: int, sites: Sites, normed: Tensor) -> Tensor:
         up, down = sites["w_up", i], sites["w_down", i]
         unwrapped = isinstance(up, Product) and isinstance(down, Product)
-        return x + (kernels.mlp if unwrapped else mlp)(normed, up, down, config)
+        return (self.kernels.mlp if unwrapped else mlp)(normed, up, down, self.config)
+
+
+def merged(lanes: list[Tensor]) -> Tensor:
+    return lanes[0] if len(lanes) == 1 else (lanes[0] + lanes[1]) / 2
 
 
 def token_flops(config: ModelConfig, recurrent: bool) -> int:

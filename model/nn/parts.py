@@ -30,6 +30,12 @@ class Product:
         return linear(x, self.weight)
 
 
+def last_outputs(site: Site, x: Tensor, count: int) -> Tensor:
+    if isinstance(site, Product):
+        return linear(x, site.weight[-count:])
+    return site(x)[..., -count:].contiguous()
+
+
 def rms(x: Tensor) -> Tensor:
     return rms_norm(x, x.shape[-1:], eps=RMS_EPSILON)
 
