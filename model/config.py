@@ -128,6 +128,9 @@ class TrainConfig(Section):
     table_lr: float = setting(0.035, 0, 1e35)
     scalar_lr: float = setting(0.025, 0, 1e35)
     weight_decay: float = setting(0.095, 0, 100)
+    table_decay: float = setting(-1.0, -1, 100)
+    scalar_decay: float = setting(-1.0, -1, 100)
+    last_decay_share: float = setting(1.0, 0, 1)
     momentum_start: float = setting(0.92, 0, 1)
     momentum: float = setting(0.99, 0, 1)
     momentum_steps: int = setting(1500, 1)
@@ -141,6 +144,8 @@ class TrainConfig(Section):
     min_rate: float = setting(0.0, 0, 1)
     ema_decay: float = setting(0.9965, 0, 0.999999)
     recurrence_from: float = setting(0.35, 0, 1)
+    short_context_until: float = setting(0.0, 0, 1)
+    medium_context_until: float = setting(0.0, 0, 1)
     qat_below: float = setting(0.15, 0, 1)
     ngram_tokens: int = setting(100_000_000, 0)
     ngram_pairs: int = setting(65_536, 0)
@@ -214,6 +219,12 @@ class Config:
             f"a multiple of {length}",
         )
         self.eval.require(self.eval.stride <= self.model.seq_len, "stride", f"at most {length}")
+
+    @property
+    def segmented(self) -> bool:
+        """Whether training attends within segments, and not within whole windows."""
+        grows = self.train.short_context_until or self.train.medium_context_until
+        return self.model.documents_apart or bool(grows)
 
     @property
     def row_windows(self) -> int:

@@ -36,12 +36,16 @@ class SegmentKernel(NamedTuple):
         return Segments(send(positions), self.lay_out(positions, joined, send))
 
 
-def segment_positions(opens: Tensor, row: int = 1) -> Tensor:
-    """`opens` (windows, time) marks each BOS. A row is `row` windows."""
+def segment_positions(opens: Tensor, row: int = 1, longest: int = 0) -> Tensor:
+    """`opens` (windows, time) marks each BOS. A row is `row` windows.
+
+    No segment has over `longest` tokens, which is at most a window, and by default just that.
+    """
     windows, time = opens.shape
     rows = pad(opens, (0, 0, 0, -windows % row)).reshape(-1, row * time)
     places = torch.arange(row * time, device=opens.device)
-    return ((places - (places * rows).cummax(1).values) % time).view(-1, time)[:windows]
+    in_document = places - (places * rows).cummax(1).values
+    return (in_document % (longest or time)).view(-1, time)[:windows]
 
 
 def one_before(x: Tensor, segments: Segments | None, first: int) -> Tensor:

@@ -48,6 +48,7 @@ class Trials:
     def __init__(self, config: Config, world: World) -> None:
         self.model, self.world = config.model, world
         self.shape, self.row = BatchShare(config, world).shape, config.row_windows
+        self.segmented = config.segmented
         self.random = torch.Generator(world.device).manual_seed(0)
         self.head_counts = [self.model.heads, self.model.kv_heads, self.model.kv_heads]
 
@@ -81,7 +82,7 @@ class Trials:
         return Contest(entrants, call, self.attending(), layout)
 
     def split_heads(self, entrants: dict[str, Any]) -> Contest:
-        places = self.shape if self.model.documents_apart else self.shape[1:]
+        places = self.shape if self.segmented else self.shape[1:]
         angles = self.drawn(*places, 1, self.model.rope_dims // 2)
         rope = torch.stack([angles.cos(), angles.sin()])
         inputs = [self.heads(sum(self.head_counts)), self.drawn(self.model.heads)]
@@ -123,7 +124,7 @@ def select_kernels(config: Config, world: World, compiled: bool) -> Selection:
     """The fastest sound kernel for each part that the network has. All ranks must call it."""
     model, kernels = config.model, Kernels(number_format(world.device))
     unused = {
-        "segment_attention": not model.documents_apart,
+        "segment_attention": not config.segmented,
         "attention": model.documents_apart and not config.eval.by_document,
         "remove_own_value": not model.own_value_layers,
         "mlp": model.activation != "leaky_relu_squared",  # the only one that has kernels
@@ -139,5 +140,5 @@ def select_kernels(config: Config, world: World, compiled: bool) -> Selection:
         report.append(f"kernel {part}: {names[part]} | {' | '.join(results)}")
     if world.on_gpu:
         torch.cuda.empty_cache()
-    attention = names["segment_attention" if model.documents_apart else "attention"]
+    attention = names["segment_attention" if config.segmented else "attention"]
     return Selection(kernels, attention, report)

@@ -57,9 +57,9 @@ class TrainingLoop:
         batches = self.loader.batches(at.step)
         stopping = False
         while at.progress < 1 and not stopping:
-            phase = self.schedule.phase(at.step, at.progress)
-            at.step, at.recurrent = at.step + 1, phase.recurrent
-            loss = self.trainer.step(self.trainer.passes(next(batches)), phase, at.step)
+            phase = self.schedule.begin_step(at)
+            passes = self.trainer.passes(next(batches), phase.context)
+            loss = self.trainer.step(passes, phase, at.step)
             self.unread.append((at.step, phase, PendingLoss(loss)))
             self.report(leave=clock.in_flight)
 

@@ -127,7 +127,7 @@ class Muon:
         return torch.stack(squares).sum()
 
     def step(self, clip: Tensor, phase: Phase) -> None:
-        rate, momentum = phase.rate * self.rate, phase.momentum
+        rate, momentum, decay = phase.rate * self.rate, phase.momentum, phase.decay * self.decay
         for group in self.groups:
             gradients = group.my_gradients.float().mul_(clip)
             group.momentum.mul_(momentum).add_(gradients)
@@ -141,7 +141,7 @@ class Muon:
         for group in self.groups:
             for bank, update in group.by_bank(group.updates):
                 stretch = math.sqrt(max(1, bank.shape[-2] / bank.shape[-1]))
-                wide(bank).mul_(1 - rate * self.decay).add_(update, alpha=-rate * stretch)
+                wide(bank).mul_(1 - rate * decay).add_(update, alpha=-rate * stretch)
 
     def state(self) -> dict[str, Tensor]:
         return {str(i): group.whole_momentum() for i, group in enumerate(self.groups)}

@@ -114,8 +114,12 @@ def choose_optimizers(
         normalize_rows=config.normalize_rows,
         polar_express=config.polar_express,
     )
-    betas, decay = (0.9, config.adam_beta2), config.weight_decay
-    adamw = partial(torch.optim.AdamW, betas=betas, weight_decay=decay, fused=True)
+
+    def adamw(groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+        for group, decay in zip(groups, (config.table_decay, config.scalar_decay), strict=True):
+            group["weight_decay"] = config.weight_decay if decay < 0 else decay
+        return torch.optim.AdamW(groups, betas=(0.9, config.adam_beta2), fused=True)
+
     return {
         "muon": Muon([*matrices.values()], config, world, network.dtype, orthogonalizer),
         "adamw": Replicated(adamw, [(config.table_lr, tables), (config.scalar_lr, rest)], world),

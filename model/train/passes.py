@@ -13,6 +13,7 @@ from torch import Tensor
 
 from model.config import Config
 from model.nn.segments import SegmentKernel, Segments, segment_positions
+from model.train.schedule import WHOLE_CONTEXT
 from model.world import World
 
 NO_TARGET = -1
@@ -27,7 +28,7 @@ class Pass(NamedTuple):
 class BatchShare:
     def __init__(self, config: Config, world: World) -> None:
         self.model, self.world, self.row = config.model, world, config.row_windows
-        window = config.model.seq_len
+        self.segmented, window = config.segmented, config.model.seq_len
         # The ranks' shares differ by at most one window, and may be empty.
         whole = np.arange(config.train.batch_tokens // window)
         mine = np.array_split(whole, world.size)[world.rank]
@@ -40,14 +41,21 @@ class BatchShare:
         spare = any(start % self.row for start, _ in self.cuts)  # for a segment that moves over
         self.shape = (most + spare, window)  # of the largest pass; with long rows, of every pass
 
-    def passes(self, batch: Tensor, kernel: SegmentKernel) -> list[Pass]:
-        """On the device. `batch` (windows, seq_len + 1) holds the tokens of `self.windows`."""
-        batch, send, apart = batch.cpu(), self.world.send, self.model.documents_apart
-        positions = segment_positions(batch[:, :-1] == self.model.bos_id, self.row)
+    def passes(
+        self, batch: Tensor, kernel: SegmentKernel, context: int = WHOLE_CONTEXT
+    ) -> list[Pass]:
+        """On the device. `batch` (windows, seq_len + 1) holds the tokens of `self.windows`.
+
+        A shorter `context` opens more segments and changes no shape, so it needs no other graph.
+        """
+        batch, send, model = batch.cpu(), self.world.send, self.model
+        opens = (batch[:, :-1] == model.bos_id) & model.documents_apart
+        longest = math.ceil(model.seq_len * context / WHOLE_CONTEXT)
+        positions = segment_positions(opens, self.row, longest)
         passes = []
         for start, end in self.cuts:
             inputs, targets, places = self.cut(start, end, batch[:, :-1], batch[:, 1:], positions)
-            segments = kernel.segments(places, self.row > 1, send) if apart else None
+            segments = kernel.segments(places, self.row > 1, send) if self.segmented else None
             passes.append(Pass(send(inputs), send(targets), segments))
         return passes
 

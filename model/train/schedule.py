@@ -4,6 +4,10 @@ from dataclasses import dataclass
 
 from model.config import TrainConfig
 
+WHOLE_CONTEXT = 3  # a context is counted in thirds of `model.seq_len`
+CLIMB_STEPS = 32  # in which the rate comes back after the context has grown
+DECAY_FALL = 0.3  # the last share of training, over which Muon's decay falls
+
 
 @dataclass(frozen=True)
 class Phase:
@@ -11,6 +15,8 @@ class Phase:
     momentum: float
     recurrent: bool
     qat: bool
+    context: int = WHOLE_CONTEXT
+    decay: float = 1.0  # share of Muon's weight decay
 
 
 @dataclass
@@ -22,13 +28,23 @@ class Position:
     seconds: float = 0.0
     setup_seconds: float = 0.0  # the part of `seconds` spent before the first step
     recurrent: bool = False  # whether the last step was
+    context: int = WHOLE_CONTEXT  # of the last step
+    grown_at: int = 0  # the steps that were done when the context last grew; 0 if it has not
 
 
 @dataclass(frozen=True)
 class Schedule:
     config: TrainConfig
 
-    def phase(self, step: int, progress: float) -> Phase:
+    def begin_step(self, at: Position) -> Phase:
+        """Moves `at` on by one step, and says what that step does."""
+        if self.context(at.progress) > at.context:
+            at.grown_at = at.step
+        phase = self.phase(at.step, at.progress, at.grown_at)
+        at.step, at.recurrent, at.context = at.step + 1, phase.recurrent, phase.context
+        return phase
+
+    def phase(self, step: int, progress: float, grown_at: int = 0) -> Phase:
         config = self.config
         expected_steps = step / progress if progress else config.iterations
         # A run shorter than the warm-down spends all of its steps on it.
@@ -38,7 +54,15 @@ class Schedule:
         momentum = config.momentum_start + rise * (config.momentum - config.momentum_start)
         recurrent, qat = progress >= config.recurrence_from, rate < config.qat_below
         warmth = min(1.0, (step + 1) / max(1, config.warmup_steps))  # which never turns QAT on
-        return Phase(warmth * rate, momentum, recurrent, qat)
+        if grown_at:
+            warmth *= min(1.0, (step + 1 - grown_at) / CLIMB_STEPS)
+        decay = 1 - (1 - config.last_decay_share) * max(0.0, 1 - (1 - progress) / DECAY_FALL)
+        return Phase(warmth * rate, momentum, recurrent, qat, self.context(progress), decay)
+
+    def context(self, progress: float) -> int:
+        if progress < self.config.short_context_until:
+            return 1
+        return 2 if progress < self.config.medium_context_until else WHOLE_CONTEXT
 
     def recurrence_states(self) -> list[bool]:
         """The values that `Phase.recurrent` takes in a run."""

@@ -13,7 +13,7 @@ from model.nn.kernels import Kernels, compile_graph
 from model.nn.network import Network
 from model.train.optimizers import choose_optimizers, named_after, step_optimizers
 from model.train.passes import NO_TARGET, BatchShare, Pass
-from model.train.schedule import Phase
+from model.train.schedule import WHOLE_CONTEXT, Phase
 from model.world import World
 
 SAFE_LOGIT = 60  # fp32 holds the exponentials of logits within this, and their sum
@@ -62,8 +62,8 @@ class Trainer:
                     f"{name} has {movers[id(weight)]} optimisers. Give it one in choose_optimizers."
                 )
 
-    def passes(self, batch: Tensor) -> list[Pass]:
-        return self.share.passes(batch, self.model.kernels.segment_attention)
+    def passes(self, batch: Tensor, context: int = WHOLE_CONTEXT) -> list[Pass]:
+        return self.share.passes(batch, self.model.kernels.segment_attention, context)
 
     def pass_loss(self, part: Pass, phase: Phase) -> Tensor:
         return self.loss(self.model, part, phase.recurrent, self.qat_grid, self.switch[phase.qat])
