@@ -72,8 +72,8 @@ class Untied(GPT):
         self.last = matrix(40, 32, scale="last_scale", adapted=True)
         self.last_scale = scalars(40, start=0.5)
 
-    def layer(self, i, x, x0, values, rope, sites, attend):
-        x = super().layer(i, x, x0, values, rope, sites, attend)
+    def mlp_branch(self, i, sites, normed):
+        x = super().mlp_branch(i, sites, normed)
         return x + sites["last", 0](x)[..., :32] if i == 0 else x
 
 
@@ -107,10 +107,10 @@ class Aside(GPT):
         super().__init__(*arguments)
         self.aside, self.gain = matrix(3, 8, 8, adapted=True), scalars(8, start=ONES)
 
-    def layer(self, i, x, x0, values, rope, sites, attend):
+    def mlp_branch(self, i, sites, x):
         if i == 1:
             x = x + (self.gain * sites["aside", i](x.detach().unflatten(2, (4, 8)))).flatten(2)
-        return super().layer(i, x, x0, values, rope, sites, attend)
+        return super().mlp_branch(i, sites, x)
 
 
 def test_a_matrix_off_the_main_path_is_calibrated_and_adapted():
