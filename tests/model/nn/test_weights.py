@@ -74,7 +74,7 @@ class Untied(GPT):
 
     def mlp_branch(self, i, sites, normed):
         x = super().mlp_branch(i, sites, normed)
-        return x + sites["last", 0](x)[..., :32] if i == 0 else x
+        return x + sites["last", 0](normed)[..., :32] if i == 0 else x
 
 
 def test_a_single_matrix_is_trained_calibrated_stored_and_adapted(monkeypatch):

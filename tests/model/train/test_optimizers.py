@@ -96,6 +96,21 @@ def test_steps_equal_the_recipe_written_out(rows_in_a_pass, frontier):
     torch.testing.assert_close(trainer.average, corrected, atol=5e-4, rtol=0)
 
 
+@pytest.mark.parametrize(
+    ("settings", "decays"),
+    [({}, (0.2, 0.2)), ({"train.table_decay": 0.4, "train.scalar_decay": 0}, (0.4, 0))],
+)
+def test_each_role_decays_by_its_own_setting(settings, decays):
+    config = tiny_config(settings | {"train.weight_decay": 0.2})
+    trainer = Trainer(config, World(CPU), Kernels(), 0.2, compiled=False)
+    before = trainer.state()
+    trainer.step([], Phase(0.5, 0.9, False, False, decay=0.75), 1)  # no rows, so no gradient
+    shrinks = {"wq": 0.022 * 0.2 * 0.75, "embed": 0.035 * decays[0], "q_gain": 0.025 * decays[1]}
+    for name, shrink in shrinks.items():
+        expected = (1 - 0.5 * shrink) * before[f"weight.{name}"]
+        torch.testing.assert_close(trainer.weights[name].detach(), expected, atol=0, rtol=1e-6)
+
+
 def test_polar_express_brings_singular_values_near_one():
     x = (
         torch.randn(2, 16, 64, generator=torch.Generator().manual_seed(0))

@@ -3,6 +3,16 @@ import pytest
 from model.config import TrainConfig
 from model.train.schedule import Position, Schedule
 
+GROWING = {"short_context_until": 0.1, "medium_context_until": 0.7}
+
+
+def phases_of(**settings):
+    schedule, at, phases = Schedule(TrainConfig(iterations=1000, **settings)), Position(), []
+    while at.progress < 1:
+        phases.append(schedule.begin_step(at))
+        at.progress = at.step / 1000
+    return phases
+
 
 def test_the_published_schedule():
     schedule = Schedule(TrainConfig())
@@ -43,3 +53,27 @@ def test_the_rate_warms_up_without_turning_qat_on():
     phases = [schedule.phase(step, step / 20_000) for step in (0, 4, 9, 10)]
     assert [phase.rate for phase in phases] == pytest.approx([0.1, 0.5, 1, 1])
     assert not any(phase.qat for phase in phases)
+
+
+def test_the_context_grows_twice_and_the_rate_climbs_back_each_time():
+    grown, usual = phases_of(**GROWING), phases_of()
+    assert [phase.context for phase in grown] == [1] * 100 + [2] * 600 + [3] * 300
+    climb = [step / 32 for step in range(1, 33)]
+    shares = [ours.rate / theirs.rate for ours, theirs in zip(grown, usual, strict=True)]
+    assert shares == pytest.approx([1] * 100 + climb + [1] * 568 + climb + [1] * 268)
+    assert [phase.qat for phase in grown] == [phase.qat for phase in usual]
+
+
+def test_the_climb_counts_steps_whatever_the_clock_does():
+    schedule = Schedule(TrainConfig(warmdown_steps=0, **GROWING))
+    at, rates = Position(step=7, context=1), []
+    for at.progress in (0.09, 0.3, 0.3, 0.5, 0.9):
+        rates.append(schedule.begin_step(at).rate)
+    assert rates == [1, 1 / 32, 2 / 32, 3 / 32, 1 / 32]
+
+
+def test_muons_decay_falls_over_the_last_three_tenths():
+    phases = phases_of(last_decay_share=0.5)
+    decays = [phases[step].decay for step in (0, 700, 850, 999)]
+    assert decays == pytest.approx([1, 1, 0.75, 0.5], abs=0.002)
+    assert {phase.decay for phase in phases_of()} == {1}
