@@ -37,8 +37,12 @@ ORDER = [
     "model/submit/runs/",
     "model/submit/leaderboard/",
     "model/submit/check/",
+    "model/api/",
+    "model/__init__",
     "model/cli/",
 ]
+# It imports `model` only for the package's place on disk, and uses none of its names.
+LOCATES_THE_PACKAGE = ROOT / "model" / "submit" / "runs" / "clone.py"
 
 
 def module_name(path):
@@ -74,7 +78,8 @@ def imports_of(path):
 
 def our_imports(path):
     names = (name if name in MODULES else name.rpartition(".")[0] for name in imports_of(path))
-    return {name for name in names if name in MODULES}
+    unused = {"model"} if path == LOCATES_THE_PACKAGE else set()
+    return {name for name in names if name in MODULES} - unused
 
 
 def height(path):

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 def main(arguments: Sequence[str] | None = None) -> None:
     # Imported here, as `bese-lm` uses bese.cli.runner and needs none of the commands.
     from bese.cli import coding, cute, data, inspect, learn
-    from bese.cli.runner import make_app, run_app
+    from bese.cli.runner import make_app, run_app, version_option
 
     app = make_app("Learn tokenizers, encode text, and prepare shards.")
+    app.callback()(version_option)
     for command in (
         learn.learn,
         coding.encode,

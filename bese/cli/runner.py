@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Sequence
+from typing import Annotated
 
 import typer
 
@@ -19,6 +20,26 @@ def make_app(summary: str) -> typer.Typer:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
+
+
+def print_version(context: typer.Context, wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import PackageNotFoundError, version
+
+        try:
+            print(context.info_name, version("bese"))
+        except PackageNotFoundError:
+            raise BeseError("bese is not installed here. Run `pip install -e .`.") from None
+        raise typer.Exit
+
+
+def version_option(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=print_version, is_eager=True, help="Print the version."),
+    ] = False,
+) -> None:
+    pass  # as an app's callback, it gives the app this option
 
 
 def spread_lists(arguments: Sequence[str]) -> list[str]:

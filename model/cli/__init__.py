@@ -1,11 +1,12 @@
 """The `bese-lm` command. Each command imports torch only when it runs, so `--help` is quick."""
 
-from bese.cli.runner import make_app, run_app
-from model.cli import leaderboard, rehearsing, submitting, training, using
+from bese.cli.runner import make_app, run_app, version_option
+from model.cli import describing, leaderboard, rehearsing, submitting, training, using
 
 
 def main() -> None:
     app = make_app("Train, score and submit language models for Parameter Golf.")
+    app.callback()(version_option)
     app.command()(training.train)
     app.command()(rehearsing.rehearse)
     app.command("eval")(using.evaluate)
@@ -14,6 +15,8 @@ def main() -> None:
         *(using.compress, using.decompress, using.sample, submitting.plot, submitting.estimate),
     ):
         app.command()(command)
+    app.command()(describing.info)
+    app.command()(using.safetensors)
     run_app(app, "bese-lm")
 
 

@@ -3,91 +3,114 @@
 import json
 import math
 import sys
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-import bese
 from bese.cli.shared import AsJson, Field, printable, whole_output
 from bese.errors import BeseError
-from model.cli.options import Assignments, ModelFile
-from model.config import Config, TrainConfig
-from model.settings import apply_settings, parse_assignments
+from model.cli.options import Assignments, DataFolder, ModelFile
+from model.settings import parse_assignments
 
 if TYPE_CHECKING:
-    from model.export.modelfile import TrainedModel
+    from model.api.loaded import LanguageModel
+    from model.api.scores import TextScore
+    from model.world import World
 
+Model = Annotated[Path, Argument(metavar="MODEL_FILE", help="A run's model.bin, or its folder.")]
 Source = Annotated[Path, Argument(metavar="FILE", help="The file to read, or - for stdin.")]
 Target = Annotated[
     Path, Option("--out", metavar="FILE", help="The file to write, or - for stdout.")
 ]
 
 
-def with_settings(model: "TrainedModel", assignments: list[str] | None) -> "TrainedModel":
-    settings = parse_assignments(assignments or [])
-    for key in settings:
-        if not key.startswith("eval."):
-            raise BeseError(f"--set {key}: a model file is fixed. Only eval settings can change.")
-    one_row = TrainConfig(batch_tokens=model.config.seq_len)
-    config = apply_settings(Config(model=model.config, train=one_row, eval=model.scoring), settings)
-    return replace(model, scoring=config.eval)
+def open_model(path: Path, assignments: list[str] | None, world: "World") -> "LanguageModel":
+    from model.api.loaded import LanguageModel
+
+    return LanguageModel(path, parse_assignments(assignments or []), "--set", world)
+
+
+def require_one_text(
+    val: list[str] | None, data: Path | None, field: str | None, normalize: str | None
+) -> None:
+    if val and data:
+        raise BeseError("--val and --data both name what to score. Give one of them.")
+    if not val and not data:
+        raise BeseError("nothing to score is named. Give text with --val, or shards with --data.")
+    for flag, value in (("--field", field), ("--normalize", normalize)):
+        if data and value is not None:
+            raise BeseError(f"{flag} is for --val. Shards are scored as prepared, so leave it out.")
+
+
+def format_score(score: "TextScore", as_json: bool, with_documents: bool) -> str:
+    if as_json:
+        report = {
+            "val_loss": score.loss,
+            "val_bpb": score.bpb,
+            "no_tilt_val_bpb": score.no_tilt_bpb,
+            "val_tokens": score.tokens,
+            "val_bytes": score.bytes,
+            "lossless": score.lossless,
+            "normalization": score.normalization,
+        }
+        extent = {"val_documents": score.documents, "sample": score.sample}
+        return json.dumps(report | extent if with_documents else report)
+    return (
+        f"val_loss:{score.loss:.8f} val_bpb:{score.bpb:.8f} "
+        f"no_tilt_val_bpb:{score.no_tilt_bpb:.8f} val_tokens:{score.tokens} "
+        f"val_bytes:{score.bytes} normalization:{score.normalization}"
+        + f" val_documents:{score.documents}" * with_documents
+        + " sample" * score.sample
+        + " lossy" * (not score.lossless)
+    )
 
 
 def evaluate(
-    model_file: ModelFile,
+    model_file: Model,
     val: Annotated[
-        list[str], Option(metavar="INPUT...", help="Text files, folders, globs, or - for stdin.")
-    ],
+        list[str] | None,
+        Option(metavar="INPUT...", help="Text files, folders, globs, or - for stdin."),
+    ] = None,
+    data: DataFolder = None,
+    documents: Annotated[
+        int | None, Option(metavar="N", min=1, help="Score only the first N, as a sample.")
+    ] = None,
     field: Field = None,
-    normalize: Annotated[str, Option(metavar="none|challenge", help="Of the text.")] = "none",
+    normalize: Annotated[
+        str | None, Option(metavar="none|challenge", help="Of --val's text. Default: none.")
+    ] = None,
     assignments: Assignments = None,
     as_json: AsJson = False,
 ) -> None:
-    """Score a model file on any text, in bits per byte."""
+    """Score a model file on any text or on validation shards, in bits per byte."""
+    require_one_text(val, data, field, normalize)
     from bese.data.documents import read_documents
-    from bese.data.encode import encode_documents
-    from model.evaluate.predictor import Predictor
-    from model.evaluate.score import Scorer
-    from model.export.modelfile import read_model
     from model.world import join_world
 
     with join_world() as world:
-        predictor = Predictor(with_settings(read_model(model_file), assignments), world.device)
-        tokenizer = bese.loads(predictor.model.tokenizer)
-        text = encode_documents(tokenizer, read_documents(val, field), normalize)
-        untilted, final = Scorer(text.tokens, text.bytes, world).final(predictor)
-    if world.rank:
-        return
-    if as_json:
-        report = {
-            "val_loss": final.loss,
-            "val_bpb": final.bpb,
-            "no_tilt_val_bpb": untilted.bpb,
-            "val_tokens": final.tokens,
-            "val_bytes": final.bytes,
-            "lossless": text.lossless,
-            "normalization": normalize,
-        }
-        print(json.dumps(report))
-    else:
-        print(
-            f"val_loss:{final.loss:.8f} val_bpb:{final.bpb:.8f} no_tilt_val_bpb:{untilted.bpb:.8f} "
-            f"val_tokens:{final.tokens} val_bytes:{final.bytes} normalization:{normalize}"
-            + ("" if text.lossless else " lossy")
-        )
+        lm = open_model(model_file, assignments, world)
+        if data:
+            score = lm.score_shards(data, documents=documents)
+        else:
+            texts, normalize = read_documents(val or [], field), normalize or "none"
+            score = lm.score(texts, normalize=normalize, documents=documents)
+    if not score.tokens:
+        raise BeseError("no documents with any text to score. Name a file that holds some text.")
+    if world.rank == 0:
+        print(format_score(score, as_json, with_documents=bool(data or documents)))
 
 
 def convert(model_file: Path, source: Path, out: Path, sets: list[str] | None, verb: str) -> None:
     from model.cli.monitors import token_progress
     from model.evaluate.compression import Compressor
+    from model.evaluate.settings import with_settings
     from model.world import local_device
 
     if out.is_file() and any(f.exists() and out.samefile(f) for f in (model_file, source)):
         raise BeseError(f"--out {out} is also an input. Name another file.")
     compressor = Compressor(model_file.read_bytes(), str(model_file), local_device())
-    scoring = with_settings(compressor.model, sets).scoring
+    scoring = with_settings(compressor.model, parse_assignments(sets or []), "--set").scoring
     before = sys.stdin.buffer.read() if str(source) == "-" else source.read_bytes()
     with whole_output(out) as file, token_progress(verb) as advance:
         if verb == "compress":
@@ -115,7 +138,7 @@ def decompress(
 
 
 def sample(
-    model_file: ModelFile,
+    model_file: Model,
     prompt: Annotated[str, Option(help="Text to continue.")] = "",
     tokens: Annotated[int, Option(min=0, max=10**7, help="How many to add.")] = 256,
     temperature: Annotated[float, Option(min=0, help="0 takes the likeliest token.")] = 0.8,
@@ -124,20 +147,20 @@ def sample(
     assignments: Assignments = None,
 ) -> None:
     """Write text with a model file."""
-    from model.evaluate.predictor import Predictor
-    from model.evaluate.stepwise import sample_tokens
-    from model.export.modelfile import read_model
-    from model.world import local_device
+    from model.world import World
 
     if not math.isfinite(temperature):
         raise BeseError(f"--temperature is {temperature}. Give a number such as 0.8.")
-    predictor = Predictor(with_settings(read_model(model_file), assignments), local_device())
-    tokenizer = bese.loads(predictor.model.tokenizer)
-    ids = tokenizer.encode_stream([prompt]).tolist()
-    documents: list[list[int]] = []
-    for token in ids + sample_tokens(predictor, ids, tokens, temperature, top_k, seed):
-        if token == tokenizer.bos_id:
-            documents.append([])
-        else:
-            documents[-1].append(token)
-    print(printable("\n\n".join(map(tokenizer.decode, documents)), keep="\n\t"))
+    lm = open_model(model_file, assignments, World())
+    text = lm.generate(prompt, tokens=tokens, temperature=temperature, top_k=top_k, seed=seed)
+    print(printable(text, keep="\n\t"))
+
+
+def safetensors(
+    model_file: Model, out: Annotated[Path, Option(metavar="FILE", help="The file to write.")]
+) -> None:
+    """Save a model file's weights as safetensors, with its config in the metadata."""
+    from model.api.loaded import load
+
+    load(model_file, device="cpu").save_safetensors(out)
+    print(printable(f"wrote {out}"), file=sys.stderr)

@@ -104,7 +104,7 @@ class Scorer:
             def score(span: Span) -> Tensor:
                 unfinished = tokens[: (lengths[chosen] > span.done).sum()]
                 targets = unfinished[:, span.done + 1 : span.end + 1]
-                return tally(*reader.read(unfinished, span), targets)
+                return self.tally(*reader.read(unfinished, span), targets)
 
             return score
 
@@ -141,7 +141,7 @@ class Scorer:
             window = tokens[:, :-1].clamp(0)
             logits = logits_of(window, last, segments=predictor.network.segments(window))
             tilted = predictor.log_probs(logits, window) if tilt else logits.log_softmax(-1)
-            return tally(logits, tilted, tokens[:, -last:])
+            return self.tally(logits, tilted, tokens[:, -last:])
 
         # Spare rows start past the end, so every pass has one shape and one compiled graph.
         passes = [*np.append(starts, np.full(-len(starts) % rows, targets + 1)).reshape(-1, rows)]
@@ -171,9 +171,8 @@ class Scorer:
             tilted, int(count), self.text_bytes
         )
 
-
-def tally(logits: Tensor, tilted: Tensor, targets: Tensor) -> Tensor:
-    """Summed loss without and with the tilts, and the number of targets."""
-    real, places = targets[..., None] >= 0, targets[..., None].clamp(0)
-    losses = [-each.gather(2, places).double() for each in (logits.log_softmax(-1), tilted)]
-    return torch.stack([*(loss.where(real, 0).sum() for loss in losses), real.sum().double()])
+    def tally(self, logits: Tensor, tilted: Tensor, targets: Tensor) -> Tensor:
+        """Summed loss without and with the tilts, and the number of targets."""
+        real, places = targets[..., None] >= 0, targets[..., None].clamp(0)
+        losses = [-each.gather(2, places).double() for each in (logits.log_softmax(-1), tilted)]
+        return torch.stack([*(loss.where(real, 0).sum() for loss in losses), real.sum().double()])

@@ -4,11 +4,11 @@ import argparse
 import sys
 from pathlib import Path
 
-from bese.data.dataset import open_dataset
 from bese.errors import BeseError, describe_error
 from model.config import Config, DataConfig
 from model.evaluate.predictor import Predictor
 from model.evaluate.score import Scorer
+from model.evaluate.validation import open_validation
 from model.export.modelfile import read_model
 from model.settings import apply_settings, parse_config, user_settings
 from model.train.folder import RunFolder, choose_folder
@@ -21,11 +21,8 @@ from model.world import World, join_world
 
 def score_file(path: Path, named: DataConfig, world: World) -> None:
     """With this script's network, which may be the only one that can."""
-    tokenizer = Path(named.tokenizer) if named.tokenizer else None
-    data = world.on_all(lambda: open_dataset(Path(named.path), tokenizer, need_train=False))
     model = world.on_all(lambda: read_model(path))
-    if data.tokenizer != model.tokenizer:
-        raise BeseError(f"{named.path} holds shards of another tokenizer than {path}'s.")
+    data = world.on_all(lambda: open_validation(named, model, path))
     score = Scorer.of(data, world).final(Predictor(model, world.device))[1]
     if world.rank == 0:
         print(f"val_loss:{score.loss:.8f} val_bpb:{score.bpb:.8f}" + " lossy" * (not data.lossless))

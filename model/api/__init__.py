@@ -1,0 +1,1 @@
+"""What `import model` offers, and descriptions of the files that runs leave."""

@@ -1,0 +1,70 @@
+"""Checking what Python callers pass, as typer checks a command line."""
+
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bese.errors import BeseError
+from bese.tokenizers.texts import to_utf8
+from model.settings import Settings, default_of
+
+AnyPath = str | os.PathLike[str]
+
+
+def as_path(value: AnyPath, name: str) -> Path:
+    if not isinstance(value, str | os.PathLike) or value == "":
+        raise BeseError(f"{name} is {value!r:.80}. Give a path, as a str or a Path.")
+    return Path(value).expanduser()
+
+
+def as_whole(value: object, name: str, low: int, high: float = math.inf) -> int:
+    if isinstance(value, Integral) and not isinstance(value, bool) and low <= int(value) <= high:
+        return int(value)
+    bounds = f"{low} or more" if high == math.inf else f"from {low} to {high:,}"
+    raise BeseError(f"{name} is {value!r}. Give a whole number, {bounds}.")
+
+
+def as_seed(value: object) -> int:
+    return as_whole(value, "seed", 0, 2**32 - 1)
+
+
+def as_temperature(value: object) -> float:
+    if isinstance(value, Real) and 0 <= float(value) < math.inf:
+        return float(value)
+    raise BeseError(f"temperature is {value!r}. Give a number such as 0.8, or 0.")
+
+
+def as_text(value: object, name: str) -> str:
+    if not isinstance(value, str):
+        raise BeseError(f"{name} must be a str, not {type(value).__name__}. Pass the text itself.")
+    to_utf8(value)  # refuses what UTF-8 cannot hold
+    return value
+
+
+def as_documents(texts: str | Iterable[str]) -> Iterator[str]:
+    if isinstance(texts, bytes | bytearray | Mapping) or not isinstance(texts, Iterable):
+        raise BeseError(
+            f"texts must be a str or an iterable of them, not {type(texts).__name__}. "
+            "To read files, use bese.data.documents.read_documents."
+        )
+    documents = [texts] if isinstance(texts, str) else texts
+    return (as_text(text, f"document {place}") for place, text in enumerate(documents))
+
+
+def as_settings(given: Mapping[str, Any] | None) -> Settings:
+    """With known names and plain values. Config checks their types and ranges."""
+    if given is not None and not isinstance(given, Mapping):
+        raise BeseError(f'settings is {given!r}. Give a dict, such as {{"eval.stride": 64}}.')
+    settings = {}
+    for key, value in (given or {}).items():
+        default_of(str(key), "settings")
+        value = os.fspath(value) if isinstance(value, os.PathLike) else value
+        settings[key] = value.item() if isinstance(value, np.generic) else value
+        if not isinstance(settings[key], str | int | float):
+            raise BeseError(f"settings: {key} is {value!r}. Give one number, str or bool.")
+    return settings

@@ -1,0 +1,44 @@
+"""The process that trains for `model.fit`. It takes a request in JSON, and a file to answer in."""
+
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+from threading import Thread
+from typing import Any
+
+from bese.errors import BeseError, cause_of
+from bese.files import write_atomic
+from model.submit.runs.training import train_run
+from model.train.runlog import PrintMonitor
+from model.train.terminal import forgive_lost_output, on_stop_signals
+
+
+def stop_with_the_caller() -> None:
+    """The caller holds our input open and sends nothing, so the input ends when the caller does."""
+    os.read(sys.stdin.fileno(), 1)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def train(request: dict[str, Any]) -> dict[str, Any]:
+    out, init_from = (Path(request[k]) if k in request else None for k in ("out", "init_from"))
+    name, settings, resume = request.get("config"), request["settings"], request["resume"]
+    try:
+        folder = train_run(name, settings, out, resume, [PrintMonitor()], init_from)
+        return {"folder": str(folder.path), "result": json.loads(folder.saved_result().to_json())}
+    except (BeseError, OSError) as error:
+        return {"error": cause_of(error)}
+
+
+def main(request: str, answer: str) -> None:
+    forgive_lost_output()
+    Thread(target=stop_with_the_caller, daemon=True).start()
+    # Outside the training loop, a signal leaves by way of the blocks that clean up.
+    with on_stop_signals(lambda number: sys.exit(128 + number)):
+        outcome = train(json.loads(request))
+    write_atomic(Path(answer), json.dumps(outcome))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
