@@ -17,6 +17,7 @@ from model.world import World
 from tests.commands import bese_lm
 from tests.model.support import (
     CPU,
+    EVERY_PART,
     FUSED,
     ROOT,
     finish,
@@ -97,9 +98,17 @@ def test_compiled_scoring_is_one_graph_with_the_same_score(counter, monkeypatch,
     assert counter.frame_count == 1
 
 
+@pytest.mark.parametrize(
+    "parts",
+    [[], *([*EVERY_PART, *sets(f"model.skips={kind}")] for kind in ("gated", "dense"))],
+    ids=["released", "gated", "dense"],
+)
 def test_nothing_compiles_on_the_clock_and_warming_up_leaves_no_trace(
-    tiny, run, tmp_path, monkeypatch, counter
+    tiny, run, tmp_path, monkeypatch, counter, parts
 ):
+    if parts:
+        tiny, run = [*tiny, *parts], tmp_path / "uncompiled"
+        bese_lm("train", *tiny, "--out", run).ok()
     seen, real_run = [], TrainingLoop.run
 
     def watched(loop, signals):
@@ -108,11 +117,12 @@ def test_nothing_compiles_on_the_clock_and_warming_up_leaves_no_trace(
         seen.append(counter.frame_count)
 
     monkeypatch.setattr(TrainingLoop, "run", watched)
-    bese_lm("train", *tiny, "--out", tmp_path, *sets("train.compile=true")).ok()
+    out = tmp_path / "compiled"
+    bese_lm("train", *tiny, "--out", out, *sets("train.compile=true")).ok()
     assert seen[0] == seen[1] > 2
-    assert result_of(tmp_path)["compiled"]
+    assert result_of(out)["compiled"]
     losses = metrics_of(run, "train_loss")
-    assert metrics_of(tmp_path, "train_loss") == pytest.approx(losses, abs=2e-3)
+    assert metrics_of(out, "train_loss") == pytest.approx(losses, abs=2e-3)
 
 
 def test_without_a_compiler_it_says_so_and_runs_uncompiled(tiny, run, tmp_path):
