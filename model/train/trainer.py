@@ -77,6 +77,8 @@ class Trainer:
     def step(self, passes: list[Pass], phase: Phase, number: int) -> Tensor:
         """Queue step `number`, counted from 1. Returns the global batch's mean loss, unread."""
         loss = torch.zeros((), device=self.world.device)
+        if self.config.lookahead and number == 1:  # the weights may have been loaded since
+            self.pull("trail", "weight", 1.0)
         if phase.lookahead:
             self.pull("weight", "trail", -phase.lookahead * (1 - TRAIL_DECAY) / TRAIL_DECAY)
         for part in passes:

@@ -18,9 +18,7 @@ STEP = Phase(0.5, 0.9, False, False)
 def trainer_with(lookahead):
     config = tiny_config({"train.lookahead": lookahead})
     trainer = Trainer(config, World(CPU), Kernels(torch.float64), 0.2, compiled=False)
-    for tensors in trainer.copies.values():
-        for name, weight in random_model().weights.items():
-            tensors[name].detach().copy_(weight)
+    trainer.model.load_state_dict(random_model().weights)
     return trainer
 
 
