@@ -8,6 +8,7 @@ from statistics import fmean
 
 from model.config import TrainConfig
 from model.evaluate.score import Batch
+from model.train.schedule import Stage
 from model.world import World
 
 GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
@@ -23,19 +24,21 @@ def seconds_of(action: Callable[[], object], world: World, repeats: int = 1) -> 
     return (time.perf_counter() - began) / repeats
 
 
-def foretell_steps(config: TrainConfig, paces: dict[bool, float], usable: float) -> dict[bool, int]:
-    """The steps before and after recurrence begins.
+def foretell_steps(
+    config: TrainConfig, paces: dict[Stage, float], usable: float
+) -> dict[Stage, int]:
+    """The steps of each stage.
 
     `paces` are their seconds, and `usable` is the time on the clock that steps may fill.
     """
-    steps, spent = {False: 0, True: 0}, 0.0
-    for recurrent, pace in sorted(paces.items()):
-        until = 1.0 if recurrent else config.recurrence_from  # the progress that ends this phase
-        left = until * config.iterations - steps[False]
+    steps: dict[Stage, int] = {}
+    spent = 0.0
+    for stage, pace in sorted(paces.items()):
+        left = stage.until * config.iterations - sum(steps.values())
         if config.max_seconds:
-            left = min(left, (until * usable - spent) / pace)
-        steps[recurrent] = max(0, math.ceil(left))
-        spent += steps[recurrent] * pace
+            left = min(left, (stage.until * usable - spent) / pace)
+        steps[stage] = max(0, math.ceil(left))
+        spent += steps[stage] * pace
     return steps
 
 

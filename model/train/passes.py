@@ -13,7 +13,7 @@ from torch import Tensor
 
 from model.config import Config
 from model.nn.segments import SegmentKernel, Segments, segment_positions
-from model.train.schedule import WHOLE_CONTEXT
+from model.train.schedule import WHOLE_CONTEXT, context_tokens
 from model.world import World
 
 NO_TARGET = -1
@@ -50,8 +50,7 @@ class BatchShare:
         """
         batch, send, model = batch.cpu(), self.world.send, self.model
         opens = (batch[:, :-1] == model.bos_id) & model.documents_apart
-        longest = math.ceil(model.seq_len * context / WHOLE_CONTEXT)
-        positions = segment_positions(opens, self.row, longest)
+        positions = segment_positions(opens, self.row, context_tokens(model.seq_len, context))
         passes = []
         for start, end in self.cuts:
             inputs, targets, places = self.cut(start, end, batch[:, :-1], batch[:, 1:], positions)

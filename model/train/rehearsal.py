@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from statistics import fmean
 from tempfile import TemporaryDirectory
 
 import torch
@@ -23,12 +24,12 @@ from model.train.loader import ShardLoader, TokenRing
 from model.train.loop import TrainingLoop
 from model.train.muon import all_gather, reduce_scatter
 from model.train.run import Run
-from model.train.schedule import Position, Schedule
+from model.train.schedule import Position, Schedule, Stage
 from model.train.training import Training
 from model.world import World, enough_memory
 
-# Seconds for each phase of training, for calibrating, and for each pass of scoring. With
-# counting n-grams, which stops at 30, they come to under two minutes.
+# Seconds for steps before recurrence and again after it, for calibrating, and for each pass of
+# scoring. With counting n-grams, which stops at 30, they come to under two minutes.
 PHASE_SECONDS, CALIBRATION_SECONDS, SCORING_SECONDS = 15.0, 10.0, 20.0
 SAMPLE_WINDOWS = 4  # of validation text, for each rank
 CLOSE_SHARE = 0.8  # of the cap on scoring, above which a forecast could well be on the wrong side
@@ -135,12 +136,15 @@ class Rehearsal:
             clock.cap = min(clock.cap or MAX_SECONDS, MAX_SECONDS)
             training.ngrams = self.world.on_first(lambda: training.count(loader.ring, clock))
             setup = clock.read()[0]
-        paces = {}
-        for recurrent in schedule.recurrence_states():
-            name = "recurrent" if recurrent else "plain"
+        paces: dict[Stage, float] = {}
+        by_name: dict[str, list[Stage]] = {}
+        for stage in schedule.stages():
+            by_name.setdefault("recurrent" if stage.recurrent else "plain", []).append(stage)
+        for name, stages in by_name.items():
+            seconds = min(PHASE_SECONDS, config.train.max_seconds or PHASE_SECONDS) / len(stages)
             with self.part(f"{name} steps"):
-                paces[recurrent], reserve = self.time_steps(loader, recurrent, start_clock)
-                found.step_seconds[name] = round(paces[recurrent], 6)
+                for stage in stages:
+                    paces[stage], reserve = self.time_steps(loader, stage, seconds, start_clock)
         with self.part("calibration"):
             if config.export.method == "gptq" and not plan.pass_seconds:
                 plan.rehearse(training.position.recurrent, 0)
@@ -149,21 +153,25 @@ class Rehearsal:
         wrap_up = clock.wrap_up if cap else plan.passes * plan.pass_seconds
         steps = foretell_steps(config.train, paces, cap - reserve - setup)
         found.steps = sum(steps.values())
-        stepping = sum(steps[recurrent] * pace for recurrent, pace in paces.items())
+        for name, stages in by_name.items():
+            mean = fmean([paces[each] for each in stages], [steps[each] or 1 for each in stages])
+            found.step_seconds[name] = round(mean, 6)
+        stepping = sum(steps[stage] * pace for stage, pace in paces.items())
         found.train_seconds = round(setup + stepping + wrap_up, 3)
         found.train_tokens = found.steps * config.train.batch_tokens
         found.epochs = round(found.train_tokens / loader.ring.size, 3)
 
     def time_steps(
-        self, loader: ShardLoader, recurrent: bool, start_clock: Callable[[], Clock]
+        self, loader: ShardLoader, stage: Stage, allowed: float, start_clock: Callable[[], Clock]
     ) -> tuple[float, float]:
-        """A short training in one phase: a step's seconds, and what the clock holds back."""
+        """A short training in one stage: a step's seconds, and what the clock holds back."""
         training, log, clock = self.training, self.run.log, start_clock()
-        allowed = min(PHASE_SECONDS, self.config.train.max_seconds or PHASE_SECONDS)
         brief = replace(
             self.config.train,
             max_seconds=allowed + clock.reserve(),
-            recurrence_from=float(not recurrent),
+            recurrence_from=float(not stage.recurrent),
+            short_context_until=float(stage.context <= 1),
+            medium_context_until=float(stage.context <= 2),
             val_every=0,
             checkpoint_every=0,
         )

@@ -1,6 +1,9 @@
 """What a step does, decided by one progress value that all ranks share."""
 
+import math
 from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
 
 from model.config import TrainConfig
 
@@ -8,6 +11,18 @@ WHOLE_CONTEXT = 3  # a context is counted in thirds of `model.seq_len`
 CLIMB_STEPS = 32  # in which the rate comes back after the context has grown
 DECAY_FALL = 0.3  # the last share of training, over which Muon's decay falls
 LOOKAHEAD_FROM, LOOKAHEAD_UNTIL = 0.15, 0.75  # shares of training
+
+
+def context_tokens(seq_len: int, context: int) -> int:
+    return math.ceil(seq_len * context / WHOLE_CONTEXT)
+
+
+class Stage(NamedTuple):
+    """A stretch of training in which all steps do the same work."""
+
+    until: float  # progress
+    recurrent: bool
+    context: int
 
 
 @dataclass(frozen=True)
@@ -68,10 +83,17 @@ class Schedule:
             return 1
         return 2 if progress < self.config.medium_context_until else WHOLE_CONTEXT
 
+    def stages(self) -> list[Stage]:
+        config = self.config
+        changes = config.recurrence_from, config.short_context_until, config.medium_context_until
+        return [
+            Stage(end, start >= config.recurrence_from, self.context(start))
+            for start, end in pairwise(sorted({0.0, *changes, 1.0}))
+        ]
+
     def recurrence_states(self) -> list[bool]:
         """The values that `Phase.recurrent` takes in a run."""
-        start = self.config.recurrence_from
-        return [False] * (start > 0) + [True] * (start < 1)
+        return sorted({stage.recurrent for stage in self.stages()})
 
     def progress(self, position: Position, reserve: float) -> float:
         """1 once the steps are done, or fewer than `reserve` seconds are left on the clock."""

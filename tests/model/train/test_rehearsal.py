@@ -29,6 +29,7 @@ from tests.model.support import (
 )
 
 ADAPTS = sets(*(f"{key}={value}" for key, value in ADAPTING.items()))
+GROWING = "train.short_context_until=0.1", "train.medium_context_until=0.7"
 
 
 @pytest.fixture
@@ -38,7 +39,7 @@ def costs(monkeypatch):
     real_step, real_logits = Trainer.step, Predictor.logits
 
     def step(trainer, passes, phase, number):
-        now[0] += costs[phase.recurrent]
+        now[0] += costs[phase.recurrent] * (5 + phase.context) / 8
         return real_step(trainer, passes, phase, number)
 
     def logits(predictor, tokens, *arguments, **options):
@@ -65,8 +66,9 @@ def failed(outcome):
         sets("train.iterations=50", "train.max_seconds=33"),
         sets("train.iterations=999", "train.max_seconds=20", "train.recurrence_from=0"),
         sets("train.iterations=41", "train.recurrence_from=1", "export.method=gptq") + ADAPTS,
+        sets("train.iterations=999", "train.max_seconds=20", *GROWING),
     ],
-    ids=["by the clock", "by steps and then the clock", "always recurrent", "no cap"],
+    ids=["by the clock", "by steps and then the clock", "always recurrent", "no cap", "growing"],
 )
 def test_it_foretells_the_run_and_leaves_no_file(tiny, tmp_path, costs, settings):
     flags = [*tiny, *settings, "--out", tmp_path / "runs" / "one", *sets("train.val_every=0")]

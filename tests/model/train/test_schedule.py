@@ -64,6 +64,12 @@ def test_the_context_grows_twice_and_the_rate_climbs_back_each_time():
     assert [phase.qat for phase in grown] == [phase.qat for phase in usual]
 
 
+def test_a_stage_ends_wherever_the_work_of_a_step_changes():
+    stages = [(0.1, False, 1), (0.35, False, 2), (0.7, True, 2), (1, True, 3)]
+    assert Schedule(TrainConfig(**GROWING)).stages() == stages
+    assert Schedule(TrainConfig(recurrence_from=0)).stages() == [(1, True, 3)]
+
+
 def test_the_climb_counts_steps_whatever_the_clock_does():
     schedule = Schedule(TrainConfig(warmdown_steps=0, **GROWING))
     at, rates = Position(step=7, context=1), []
