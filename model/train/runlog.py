@@ -12,7 +12,7 @@ from model.config import Config
 from model.evaluate.score import Score
 from model.nn.gpt import token_flops
 from model.train.folder import RunFolder
-from model.train.schedule import Phase
+from model.train.schedule import Phase, context_tokens
 
 
 class Monitor:
@@ -111,6 +111,9 @@ class RunLog:
             self.line(f"recurrence:on from_step:{step}")
         if phase.qat and not self.last_phase.qat:
             self.line(f"qat:on from_step:{step}")
+        if phase.context != self.last_phase.context:
+            length = context_tokens(self.config.model.seq_len, phase.context)
+            self.line(f"context:{length} from_step:{step}")
         self.last_phase = phase
         self.losses.append(loss)
         if step <= 10 or step % self.config.train.log_every == 0:

@@ -1,6 +1,7 @@
 """Whole runs with the records' parts and with dense connections, while the context grows."""
 
 import os
+import re
 import signal
 from pathlib import Path
 
@@ -80,3 +81,9 @@ def test_the_segments_of_a_run_grow_by_thirds(tiny, tmp_path, monkeypatch, apart
     flags = [*tiny, *EVERY_PART, *sets(f"model.documents_apart={apart}")]
     bese_lm("train", *flags, "--out", tmp_path).ok()
     assert longest == [6] * 6 + [11] * 3 + [16] * 3
+    log = (tmp_path / "train.log").read_text()
+    assert re.findall(r"context:(\d+) from_step:(\d+)", log) == [
+        ("6", "1"),
+        ("11", "7"),
+        ("16", "10"),
+    ]
