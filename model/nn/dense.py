@@ -69,10 +69,10 @@ class DenseConnections(Skips):
             "dense_scale": scalars(mixtures, config.width, start=0.01),
         }
 
-    def enter(self, slot: int, x: Tensor) -> Tensor:
+    def join(self, slot: int, x: Tensor) -> Tensor:
         return x
 
-    def blend(self, layer: int, x: Tensor) -> Tensor:
+    def blend(self, slot: int, x: Tensor) -> Tensor:
         return x
 
     def leave(self, slot: int, x: Tensor) -> Tensor:

@@ -21,6 +21,7 @@ from model.nn.weights import Role, matrix, normal, projection, scalars, table
 GATE_INPUTS = 12
 SMALL_TABLES = "bigram, value tables"
 SKIPS = {"added": Skips, "gated": GatedSkips, "dense": DenseConnections}  # of `model.skips`
+Branch = Callable[[Tensor], Tensor]  # from the normalised state to what is added to it
 
 
 class GPT(Network):
@@ -110,14 +111,16 @@ class GPT(Network):
         visits = route(config, recurrent)
         skips, lanes = SKIPS[config.skips](self, x0, visits), [x0]
         for slot, (i, _, _) in enumerate(visits):
-            if not config.two_lanes or i < self.first_parallel_layer:
-                lanes = [merged(lanes)]
-            elif len(lanes) == 1:
-                lanes = lanes * 2
             attend = partial(cache.attend, slot, attention) if cache else attention
-            branch = partial(self.attention_branch, i, values, rope, sites, attend)
-            lanes[0] = skips.enter(slot, lanes[0])
-            lanes = self.layer(i, lanes, skips, sites, branch)
+            branches = (
+                partial(self.attention_branch, i, values, rope, sites, attend, skips.for_values),
+                partial(self.mlp_branch, i, sites),
+            )
+            if config.two_lanes and i >= self.first_parallel_layer:
+                lanes = [skips.join(slot, lanes[0]), lanes[-1]]
+                lanes = self.laned_layer(i, lanes, skips.blend(slot, lanes[0]), *branches)
+            else:
+                lanes = [self.layer(i, skips.enter(slot, merged(lanes)), *branches)]
             lanes[0] = skips.leave(slot, lanes[0])
         x = merged(lanes)
         if cache:
@@ -145,29 +148,21 @@ class GPT(Network):
             e = (1 - gate) * e + gate * one_before(e, segments, 0)
         return e.to(self.dtype)
 
-    def layer(
-        self,
-        i: int,
-        lanes: list[Tensor],
-        skips: Skips,
-        sites: Sites,
-        attention_branch: Callable[[Tensor, Tensor | None], Tensor],
-    ) -> list[Tensor]:
-        """Of two lanes, attention reads the first and the MLP the second. Both write to both."""
-        x = skips.blend(i, lanes[0])
+    def layer(self, i: int, x: Tensor, attention: Branch, feed: Branch) -> Tensor:
         normed = self.normed(i, x)
-        attended = attention_branch(normed, skips.for_values)
-        if len(lanes) == 2:
-            fed = self.mlp_branch(i, sites, self.normed(i, lanes[1]))
-            shares = self.lanes[i - self.first_parallel_layer].to(self.dtype)
-            return [
-                share[0] * lane + share[1] * attended + share[2] * fed
-                for lane, share in zip(lanes, shares.unbind(), strict=True)
-            ]
-        x = x + attended
-        if i < self.first_parallel_layer:
-            normed = self.normed(i, x)
-        return [x + self.mlp_branch(i, sites, normed)]
+        x = x + attention(normed)
+        return x + feed(normed if i >= self.first_parallel_layer else self.normed(i, x))
+
+    def laned_layer(
+        self, i: int, lanes: list[Tensor], blended: Tensor, attention: Branch, feed: Branch
+    ) -> list[Tensor]:
+        """Attention reads the first lane, blended, and the MLP the second. Both write to both."""
+        attended, fed = attention(self.normed(i, blended)), feed(self.normed(i, lanes[1]))
+        shares = self.lanes[i - self.first_parallel_layer].to(self.dtype)
+        return [
+            share[0] * lane + share[1] * attended + share[2] * fed
+            for lane, share in zip(lanes, shares.unbind(), strict=True)
+        ]
 
     def normed(self, i: int, x: Tensor) -> Tensor:
         return rms(x) * (1 / math.sqrt(i + 1) if self.config.damp_by_depth else 1.0)
@@ -179,8 +174,8 @@ class GPT(Network):
         rope: Tensor,
         sites: Sites,
         attend: Attention,
-        normed: Tensor,
         for_values: Tensor | None,
+        normed: Tensor,
     ) -> Tensor:
         config, dtype, kernels = self.config, self.dtype, self.kernels
         qkv = sites["qkv", i](normed).unflatten(2, (-1, config.head_width))

@@ -44,14 +44,17 @@ class Skips:
 
     def enter(self, slot: int, x: Tensor) -> Tensor:
         """The state before pass number `slot`."""
+        return self.blend(slot, self.join(slot, x))
+
+    def join(self, slot: int, x: Tensor) -> Tensor:
         visit = self.visits[slot]
         row = visit.layer - len(self.network.skip)
         if row >= 0 and self.kept and not visit.repeat:
             return x + self.network.skip[row].to(x.dtype) * self.kept.pop()
         return x
 
-    def blend(self, layer: int, x: Tensor) -> Tensor:
-        mix = self.network.mix[layer].to(x.dtype)
+    def blend(self, slot: int, x: Tensor) -> Tensor:
+        mix = self.network.mix[self.visits[slot].layer].to(x.dtype)
         return mix[0] * x + mix[1] * self.x0
 
     def leave(self, slot: int, x: Tensor) -> Tensor:
@@ -71,12 +74,19 @@ class GatedSkips(Skips):
         return Skips.declare(config) | gated
 
     def enter(self, slot: int, x: Tensor) -> Tensor:
+        if slot < len(self.visits) // 2 or not self.kept:
+            return self.blend(slot, x)
+        # As one sum, so that no state between the skip and the blend is stored.
+        mix = self.network.mix[self.visits[slot].layer]
+        return self.join(slot, x, mix[0]) + mix[1].to(x.dtype) * self.x0
+
+    def join(self, slot: int, x: Tensor, scale: Tensor | float = 1.0) -> Tensor:
         row = slot - len(self.visits) // 2
         if row < 0 or not self.kept:
             return x
         gate = torch.sigmoid(self.network.skip_gate[row])
-        share = (1 - gate) * self.network.skip[row]
-        return gate.to(x.dtype) * x + share.to(x.dtype) * self.kept.pop()
+        own, skipped = scale * gate, scale * (1 - gate) * self.network.skip[row]
+        return own.to(x.dtype) * x + skipped.to(x.dtype) * self.kept.pop()
 
     def leave(self, slot: int, x: Tensor) -> Tensor:
         if slot < len(self.visits) // 2:
