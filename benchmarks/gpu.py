@@ -50,7 +50,8 @@ FULL: Settings = {"train.batch_tokens": 98_304}
 NARROW: Settings = {
     **{"model.layers": 2, "model.width": 128, "model.heads": 2, "model.kv_heads": 1},
     **{"model.loop_layers": 1, "model.loop_repeats": 1, "model.q_gain": 2.0},
-    **{"train.batch_tokens": 4096, "eval.stride": 1024, "eval.ttt_chunk": 256},
+    "model.parallel_layers": 1,
+    **{"train.batch_tokens": 6144, "eval.stride": 1024, "eval.ttt_chunk": 256},
 }
 SMALL: Settings = NARROW | {
     **{"model.width": 32, "model.seq_len": 64, "train.batch_tokens": 128, "eval.stride": 32},

@@ -53,7 +53,7 @@ if __name__ == "__main__":
     launch.jitted, entrants.number_format = Builder, lambda _: torch.bfloat16
     world = World(torch.device("cpu"))
     for name in sys.argv[1:]:
-        config = load_config(CONFIG_FOLDER / f"{name}.toml", {"train.batch_tokens": 4096})
+        config = load_config(CONFIG_FOLDER / f"{name}.toml", {"train.batch_tokens": 6144})
         trials = entrants.Trials(config, world)
         for part, rivals in entrants.rival_kernels(world).items():
             if "attention" not in part:

@@ -116,7 +116,9 @@ def test_a_recipes_network_has_the_same_loss_and_gradients_with_every_kernel(nam
         "eval.stride": 8,
     }
     small |= {"model.layers": 2 if compiled else 6, "model.width": 32, "model.heads": 2}
-    config = load_config(CONFIG_FOLDER / f"{name}.toml", small | {"model.kv_heads": 1})
+    config = load_config(
+        CONFIG_FOLDER / f"{name}.toml", small | {"model.kv_heads": 1, "model.parallel_layers": 1}
+    )
     batch = random_tokens(97).where(torch.rand(97) > 0.05, 1).unfold(0, 33, 32)
     (part,) = BatchShare(config, World(CPU)).passes(batch, FUSED.segment_attention)
     sides = []

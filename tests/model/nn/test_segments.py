@@ -123,7 +123,7 @@ def test_frontier_gives_each_of_eight_gpus_one_row_with_no_padding():
     config = load_config(CONFIG_FOLDER / "frontier.toml", {})
     for rank in range(8):
         share = BatchShare(config, World(torch.device("cuda"), rank, 8))
-        assert (share.row, share.shape, share.cuts) == (48, (48, 2048), [(0, 48)])
+        assert (share.row, share.shape, share.cuts) == (32, (32, 3072), [(0, 32)])
 
 
 @pytest.mark.parametrize(

@@ -60,11 +60,12 @@ def test_the_cuda_settings_of_the_full_model_trace_as_one_graph(name, recurrent,
     loss = torch.compile(summed_loss, backend=counter, fullgraph=True, dynamic=False)
     kernels = replace(FUSED, dtype=torch.bfloat16, segment_attention=FLEX_SEGMENTS)
     model, world = GPT(config.model, kernels).to("meta"), World(CPU, rank=3, size=8)
-    world.send, world.rows_per_pass = lambda tensor: tensor.to("meta"), lambda *_: 48
-    for qat in (False, True):
-        batch = random_tokens(48, 2049, seed=int(qat)) % 200
-        (part,) = BatchShare(config, world).passes(batch, FLEX_SEGMENTS)
-        assert part.inputs.shape == (48, 2048)
+    windows, length = 98_304 // config.model.seq_len, config.model.seq_len
+    world.send, world.rows_per_pass = lambda tensor: tensor.to("meta"), lambda *_: windows
+    for qat, context in ((False, 1), (True, 3)):
+        batch = random_tokens(windows, length + 1, seed=int(qat)) % 200
+        (part,) = BatchShare(config, world).passes(batch, FLEX_SEGMENTS, context)
+        assert part.inputs.shape == (windows, length)
         switch = torch.tensor(qat, device="meta")
         loss(model, part, recurrent, (STEP.to("meta"), 31), switch).backward()
     assert counter.frame_count == 1
