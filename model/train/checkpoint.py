@@ -10,7 +10,7 @@ from model.export.gptq import Calibration
 from model.nn.ngram import NgramTable
 from model.train.schedule import Position
 
-CHECKPOINT_FORMAT = ArchiveFormat("checkpoint", b"BESECKPT", 1)
+CHECKPOINT_FORMAT = ArchiveFormat("checkpoint", b"BESECKPT", 2)  # version 1 has no context
 
 
 @dataclass(frozen=True)

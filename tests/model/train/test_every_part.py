@@ -2,15 +2,19 @@
 
 import os
 import re
+import shutil
 import signal
 from pathlib import Path
 
 import pytest
 
+import bese
+from bese.data.prepare import prepare
 from model.train.passes import BatchShare
 from tests.commands import bese_lm
 from tests.model.support import (
     EVERY_PART,
+    STORED,
     TEXT,
     before_step,
     compress,
@@ -87,3 +91,11 @@ def test_the_segments_of_a_run_grow_by_thirds(tiny, tmp_path, monkeypatch, apart
         ("11", "7"),
         ("16", "10"),
     ]
+
+
+def test_a_stored_checkpoint_of_version_2_goes_on_climbing(tmp_path):
+    prepare(bese.load("bese288"), [STORED / "text.txt"], [STORED / "val.txt"], tmp_path / "data")
+    run = shutil.copytree(SPY.with_name("version2"), tmp_path / "run")
+    resumed = bese_lm("train", "--data", tmp_path / "data", "--out", run, "--resume").ok()
+    assert "resumed after step 20" in resumed.out
+    assert result_of(run)["pre_quant_val_bpb"] == pytest.approx(3.87354, abs=2e-4)
