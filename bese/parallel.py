@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -28,7 +28,7 @@ def map_in_order(
     items: Iterable[Item],
     workers: int,
     weight: Callable[[Item], int] = lambda item: 0,
-) -> Iterator[Result]:
+) -> Generator[Result, None, None]:
     """Like `map`, also in this: if `items` fails, the results before the failure come first."""
     pending: deque[tuple[Future[Result], int]] = deque()
     pool = ThreadPoolExecutor(workers)

@@ -5,9 +5,10 @@ import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from io import BufferedReader
 from pathlib import Path
-from typing import TextIO
+from typing import TextIO, TypeVar
 
 from bese.data.reading import records
 from bese.data.reading.inputs import (
@@ -23,6 +24,8 @@ from bese.data.reading.json_text import read_json, read_json_lines
 from bese.data.reading.records import DEFAULT_FIELD, RecordError, check_document
 from bese.data.reading.tables import read_delimited, read_parquet
 from bese.errors import BeseError
+
+Document = TypeVar("Document")
 
 # Source files are taken byte for byte, so that a score on code counts the files' sizes.
 _CODE = ".py .pyi .js .mjs .cjs .jsx .ts .tsx .rs .go .c .h .cc .cpp .hpp .cs .java .rb .php .sh"
@@ -56,9 +59,27 @@ def read_files(
     files: Sequence[Path], field: str | None = None, advance: Callable[[int], None] | None = None
 ) -> Iterator[str]:
     """`read_documents` for inputs already expanded. `advance` is told of the bytes read."""
+    return _read_files(files, field, advance, read_json_lines)
+
+
+def read_in_threads(
+    files: Sequence[Path], field: str | None, workers: int, advance: Callable[[int], None] | None
+) -> Iterator[str | bytes]:
+    """`read_files` for bulk work: JSON lines are parsed in threads, and may come as UTF-8."""
+    from bese.data.reading.json_blocks import read_json_blocks
+
+    return _read_files(files, field, advance, partial(read_json_blocks, workers=workers))
+
+
+def _read_files(
+    files: Sequence[Path],
+    field: str | None,
+    advance: Callable[[int], None] | None,
+    read_lines: Callable[[bytes, BufferedReader, str, str], Iterator[Document]],
+) -> Iterator[str | Document]:
     found = False
     for path in files:
-        for document in _read_file(path, field, advance):
+        for document in _read_file(path, field, advance, read_lines):
             found = True
             yield document
     if not found:
@@ -67,8 +88,11 @@ def read_files(
 
 
 def _read_file(
-    path: Path, field: str | None, advance: Callable[[int], None] | None
-) -> Iterator[str]:
+    path: Path,
+    field: str | None,
+    advance: Callable[[int], None] | None,
+    read_lines: Callable[[bytes, BufferedReader, str, str], Iterator[Document]],
+) -> Iterator[str | Document]:
     name = display_name(path)
     with open_input(path, advance) as (head, stream):
         kind = _format(path, head, field)
@@ -78,7 +102,7 @@ def _read_file(
             return
         _refuse_binary(name, head)
         if kind == "jsonl":
-            yield from read_json_lines(head, stream, name, field)
+            yield from read_lines(head, stream, name, field)
             return
         text = as_text(head, stream, keep_utf8_mark=kind == "code")
         if kind == "json":

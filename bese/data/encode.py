@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bese.data.normalize import normalizer
+from bese.data.normalize import batch_normalizer
 from bese.errors import BeseError
 from bese.tokenizers.contract import Tokenizer
 from bese.tokenizers.pieces import PieceDecoder, split_documents
+from bese.tokenizers.texts import Text, to_utf8
 
 BATCH_CHARACTERS = 2_000_000
 BATCH_DOCUMENTS = 16_384
@@ -27,37 +28,32 @@ class DocumentEncoder:
 
     def __init__(self, tokenizer: Tokenizer, normalization: str) -> None:
         self.tokenizer = tokenizer
-        self.normalize = normalizer(normalization)
+        self.normalize = batch_normalizer(normalization)
         self._pieces, self._takes_raw = None, False
         if tokenizer.kind == "sentencepiece":
             self._pieces = PieceDecoder(tokenizer.to_bytes(), "the tokenizer")
             # Normalising twice can change a text twice, so a model that does it gets the raw text.
             self._takes_raw = self._pieces.normalization() == normalization
 
-    def encode(self, raw: Sequence[str], texts: Sequence[str]) -> np.ndarray:
+    def encode(self, raw: Sequence[bytes], texts: Sequence[bytes]) -> np.ndarray:
         """The tokens of `texts`, which are the `raw` documents normalised."""
         return self.tokenizer.encode_stream(raw if self._takes_raw else texts)
 
-    def restores(self, tokens: np.ndarray, texts: Sequence[str]) -> bool:
+    def restores(self, tokens: np.ndarray, texts: Sequence[bytes]) -> bool:
         if self._pieces is None:
             return self.tokenizer.lossless
         documents = split_documents([tokens], self.tokenizer.bos_id)
         return all(
-            self._pieces.text(ids) == text.encode()
-            for ids, text in zip(documents, texts, strict=True)
+            self._pieces.text(ids) == text for ids, text in zip(documents, texts, strict=True)
         )
 
 
-def utf8_size(text: str) -> int:
-    return len(text) if text.isascii() else len(text.encode())
-
-
-def batched(documents: Iterable[tuple[str, int]]) -> Iterator[tuple[list[str], int]]:
-    """Batches of (document, position) pairs, each with the position of its last document."""
-    batch: list[str] = []
+def batched(documents: Iterable[tuple[Text, int]]) -> Iterator[tuple[list[bytes], int]]:
+    """(document, position) pairs as batches of UTF-8, each with its last document's position."""
+    batch: list[bytes] = []
     size = position = 0
     for text, position in documents:
-        batch.append(text)
+        batch.append(to_utf8(text))
         size += len(text)
         if size >= BATCH_CHARACTERS or len(batch) >= BATCH_DOCUMENTS:
             yield batch, position
@@ -73,9 +69,9 @@ def encode_documents(
     encoder = DocumentEncoder(tokenizer, normalization)
     runs, size, count, lossless = [], 0, 0, True
     for raw, _ in batched((text, 0) for text in documents):
-        texts = [encoder.normalize(text) for text in raw]
+        texts = encoder.normalize(raw)
         runs.append(encoder.encode(raw, texts))
-        size += sum(map(utf8_size, texts))
+        size += sum(map(len, texts))
         count += len(texts)
         lossless = lossless and encoder.restores(runs[-1], texts)
     if not size:

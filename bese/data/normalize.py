@@ -1,42 +1,27 @@
 """The normalisations that text may get before it is encoded and counted."""
 
-import re
-from collections.abc import Callable
-from functools import cache
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from bese.errors import BeseError
+from bese.tokenizers.texts import to_utf8
 
 NORMALIZATIONS = ("none", "challenge")
 
-# Newer releases of sentencepiece have rules for these. The challenge's model leaves them alone.
-_UNTOUCHED = re.compile("([\u061c\ua7f1])")
+
+def batch_normalizer(name: str) -> Callable[[Sequence[bytes]], list[bytes]]:
+    """For many documents at once, each in UTF-8."""
+    if name not in NORMALIZATIONS:
+        raise BeseError(f"unknown normalisation {name!r}. Choose none or challenge.")
+    return _challenge if name == "challenge" else list
 
 
 def normalizer(name: str) -> Callable[[str], str]:
-    if name not in NORMALIZATIONS:
-        raise BeseError(f"unknown normalisation {name!r}. Choose none or challenge.")
-    return _challenge if name == "challenge" else str
+    normalize = batch_normalizer(name)
+    return lambda text: normalize([to_utf8(text)])[0].decode()
 
 
-@cache
-def _rules() -> Any:
-    from sentencepiece import SentencePieceNormalizer
-
-    return SentencePieceNormalizer(
-        rule_name="nmt_nfkc",
-        remove_extra_whitespaces=True,
-        add_dummy_prefix=False,
-        escape_whitespaces=False,
-    )
-
-
-def _challenge(text: str) -> str:
+def _challenge(documents: Sequence[bytes]) -> list[bytes]:
     """The text as the challenge's tokenizer sees it: NFKC, with white space collapsed."""
-    normalize = _rules().normalize
-    if "\u061c" not in text and "\ua7f1" not in text:
-        return normalize(text)
-    parts = _UNTOUCHED.split(text)
-    # A digit joins with nothing, and keeps the spaces at a part's ends from being trimmed.
-    parts[::2] = [normalize(f"0{part}0")[1:-1] for part in parts[::2]]
-    return "".join(parts).strip(" ")
+    from bese.data.rewriting import rewrite
+
+    return rewrite(documents)

@@ -12,6 +12,7 @@ from bese.errors import BeseError
 from bese.tokenizers.contract import MAX_VOCAB_SIZE, Tokenizer
 from bese.tokenizers.envelope import Unsupported
 from bese.tokenizers.pieces import PieceDecoder, split_documents
+from bese.tokenizers.rules import NORMALIZER_SPEC, TRAINER_SPEC, fields, with_challenge_rules
 
 CHALLENGE_SETTINGS: dict[str, Any] = {
     "model_type": "bpe",
@@ -26,7 +27,6 @@ CHALLENGE_SETTINGS: dict[str, Any] = {
     "unk_id": 3,
     "hard_vocab_limit": False,
 }
-TRAINER_SPEC, NORMALIZER_SPEC = 2, 3  # field numbers in the model's protobuf
 LONGEST_SENTENCE = 4000  # bytes; the trainer skips longer ones without a word
 
 
@@ -39,7 +39,7 @@ class SentencePieceTokenizer(Tokenizer):
         except BeseError:
             raise BeseError("SentencePiece cannot read it") from None
         # A file that is cut between two fields still parses, and would get default settings.
-        if not {TRAINER_SPEC, NORMALIZER_SPEC} <= set(_field_numbers(model)):
+        if not {TRAINER_SPEC, NORMALIZER_SPEC} <= dict(fields(model)).keys():
             raise BeseError("it ends before its settings")
         self._processor = processor = self._decoder.model
         _check_usable(processor)
@@ -69,21 +69,6 @@ class SentencePieceTokenizer(Tokenizer):
         )
 
 
-def _field_numbers(model: bytes) -> Iterator[int]:
-    """Of a protobuf whose fields are all messages: a key, a length, and that many bytes."""
-    stream = io.BytesIO(model)
-
-    def varint() -> int:
-        value = shift = 0
-        while (byte := stream.read(1)) >= b"\x80":
-            value, shift = value | (byte[0] & 0x7F) << shift, shift + 7
-        return value | int.from_bytes(byte) << shift
-
-    while key := varint():
-        yield key >> 3
-        stream.seek(varint(), io.SEEK_CUR)
-
-
 def _check_usable(processor: sentencepiece.SentencePieceProcessor) -> None:
     fix = "Learn one with `bese learn --kind sentencepiece`."
     if processor.vocab_size() > MAX_VOCAB_SIZE:
@@ -111,7 +96,7 @@ def learn_sentencepiece(documents: Iterable[bytes], vocab_size: int) -> Sentence
             if too_small
             else "SentencePiece found no text to learn from. Give documents with words in them."
         ) from None
-    return SentencePieceTokenizer(model.getvalue())
+    return SentencePieceTokenizer(with_challenge_rules(model.getvalue()))
 
 
 def _sentences(document: bytes) -> Iterator[str]:

@@ -17,7 +17,7 @@ def to_utf8(text: Text) -> bytes:
                 f"the text has a lone surrogate (U+{ord(error.object[error.start]):04X}) at "
                 f"character {error.start}, which UTF-8 cannot hold. Remove it, or pass bytes."
             ) from None
-    elif isinstance(text, bytes | bytearray | memoryview):
+    elif isinstance(text, (bytes, bytearray, memoryview)):
         text = bytes(text)
     else:
         raise BeseError(f"a document must be str or bytes, not {type(text).__name__}.")

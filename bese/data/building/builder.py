@@ -17,14 +17,15 @@ from bese.data.building.screen import LeakIndex, Wording
 from bese.data.building.workspace import Workspace, open_workspace
 from bese.data.building.writer import ShardWriter
 from bese.data.dataset import open_dataset
-from bese.data.encode import DocumentEncoder, batched, utf8_size
+from bese.data.encode import DocumentEncoder, batched
 from bese.data.manifest import framed_text, read_manifest
-from bese.data.normalize import normalizer
+from bese.data.normalize import batch_normalizer
 from bese.data.settings import Handling, Learn, Report, ShardSettings
 from bese.errors import BeseError
 from bese.parallel import map_in_order, worker_count
 from bese.progress import ShowProgress, progress_bar
 from bese.tokenizers.contract import Tokenizer
+from bese.tokenizers.texts import Text, to_utf8
 
 KEPT, LEAKED, LOW_QUALITY = "kept", "leaked", "low_quality"
 
@@ -35,7 +36,7 @@ class Batch:
 
     position: int  # in the corpus, after the batch
     verdicts: list[str]  # on each document read; the other fields are of those kept
-    texts: list[str]
+    texts: list[bytes]
     tokens: np.ndarray
     starts: np.ndarray
     rows: np.ndarray  # of INDEX_ROW
@@ -61,15 +62,16 @@ class ShardBuilder:
         self.normalization = "none" if self.corpus.normalized else self.settings.normalization
         self.leaks = LeakIndex()
         self.resumed = False
+        self.corpus.workers = self.workers
 
-    def judge(self, text: str) -> tuple[str, float]:
+    def judge(self, text: bytes) -> tuple[str, float]:
         """The verdict on a training document, and its difficulty if the order needs that."""
         settings = self.settings
         if settings.leak_check and text in self.leaks:
             return LEAKED, 0
         if not (settings.quality_filter or settings.easy_to_hard):
             return KEPT, 0
-        wording = Wording(text)
+        wording = Wording(text.decode())
         if settings.quality_filter and wording.is_low_quality():
             return LOW_QUALITY, 0
         return KEPT, wording.difficulty() if settings.easy_to_hard else 0
@@ -86,22 +88,23 @@ class ShardBuilder:
         path.write_bytes(tokenizer.to_bytes())
         return tokenizer
 
-    def _learnable(self) -> Iterator[str]:
-        normalize = normalizer(self.normalization)
-        for text in self.corpus.validation(self.space.folder):
-            self.leaks.add(normalize(text))
+    def _learnable(self) -> Iterator[bytes]:
+        normalize = batch_normalizer(self.normalization)
+        for raw in self.corpus.validation(self.space.folder):
+            self.leaks.add(*normalize([to_utf8(raw)]))
         for raw, _ in self.corpus.training(0):
-            if (text := normalize(raw)) not in self.leaks and self.judge(text)[0] == KEPT:
+            (text,) = normalize([to_utf8(raw)])
+            if text not in self.leaks and self.judge(text)[0] == KEPT:
                 yield text
 
     def batches(
-        self, tokenizer: Tokenizer, documents: Iterable[tuple[str, int]], training: bool
+        self, tokenizer: Tokenizer, documents: Iterable[tuple[Text, int]], training: bool
     ) -> Iterator[Batch]:
         encoder = DocumentEncoder(tokenizer, self.normalization)
 
-        def work(item: tuple[list[str], int]) -> Batch:
+        def work(item: tuple[list[bytes], int]) -> Batch:
             raw, position = item
-            texts = [encoder.normalize(text) for text in raw]
+            texts = encoder.normalize(raw)
             judged = [self.judge(text) if training else (KEPT, 0) for text in texts]
             verdicts = [verdict for verdict, _ in judged]
             kept = [place for place, verdict in enumerate(verdicts) if verdict == KEPT]
@@ -110,7 +113,7 @@ class ShardBuilder:
             starts = np.flatnonzero(tokens == tokenizer.bos_id)
             rows = np.zeros(len(texts), INDEX_ROW)
             rows["tokens"] = np.diff(starts, append=len(tokens))
-            rows["bytes"] = [utf8_size(text) for text in texts]
+            rows["bytes"] = [len(text) for text in texts]
             rows["difficulty"] = [judged[place][1] for place in kept]
             lossless = training or encoder.restores(tokens, texts)
             return Batch(position, verdicts, texts, tokens, starts, rows, lossless)
@@ -128,7 +131,7 @@ class ShardBuilder:
             writer.write(batch.tokens, batch.starts, batch.rows["bytes"])
             lossless = lossless and batch.lossless
             for text in batch.texts:
-                digest.update(framed_text(text.encode()))
+                digest.update(framed_text(text))
                 self.leaks.add(text)
             self.show("validation", None, _written(writer))
         if not writer.total("bytes"):

@@ -7,23 +7,28 @@ from fractions import Fraction
 from itertools import islice
 from pathlib import Path
 
-from bese.data.documents import read_files
+from bese.data.documents import read_files, read_in_threads
 from bese.data.reading.inputs import STDIN, display_name
+from bese.data.reading.records import DEFAULT_FIELD
 from bese.errors import BeseError
+from bese.tokenizers.texts import Text
 
 
 class Corpus(ABC):
+    """A document is a string, or the same in UTF-8."""
+
     description: str  # for the manifest, so without absolute paths
     identity: object  # JSON that changes when the text does; None if that cannot be known
     has_training = True
     normalized = False  # the text has had its normalisation already
+    workers = 1  # threads that may parse; the builder sets it
 
     @abstractmethod
-    def validation(self, scratch: Path) -> Iterator[str]:
+    def validation(self, scratch: Path) -> Iterator[Text]:
         """Every validation document. `scratch` is a folder that lasts as long as the run."""
 
     @abstractmethod
-    def training(self, position: int) -> Iterator[tuple[str, int]]:
+    def training(self, position: int) -> Iterator[tuple[Text, int]]:
         """The training documents from a position on, each with the position that follows it.
 
         They start at position 0, and are asked for only once `validation` has been read.
@@ -70,18 +75,18 @@ class FileCorpus(Corpus):
         self.identity = files and [files, len(train), field, str(self._share)]
 
     def _is_held_out(self, index: int) -> bool:
-        return index * self._share.numerator % self._share.denominator < self._share.numerator
+        held, among = self._share.as_integer_ratio()
+        return index * held % among < held
 
     def _advance(self, size: int) -> None:
         self._read += size
 
-    def _documents(self) -> Iterator[str]:
+    def _documents(self) -> Iterator[Text]:
         self._read = 0
-        if self._copy:
-            return read_files([self._copy], None, self._advance)
-        return read_files(self._train, self._field, self._advance)
+        files, field = ([self._copy], None) if self._copy else (self._train, self._field)
+        return read_in_threads(files, field, self.workers, self._advance)
 
-    def validation(self, scratch: Path) -> Iterator[str]:
+    def validation(self, scratch: Path) -> Iterator[Text]:
         if self._val:
             yield from read_files(self._val, self._field)
             return
@@ -100,11 +105,11 @@ class FileCorpus(Corpus):
     def _keep_copy(self, path: Path) -> None:
         """Holding out takes two passes, and a pipe allows only one."""
         with path.open("w", encoding="utf-8") as file:
-            for text in self._documents():
-                file.write(json.dumps(text, ensure_ascii=False) + "\n")
+            for text in read_files(self._train, self._field):
+                file.write(json.dumps({DEFAULT_FIELD: text}, ensure_ascii=False) + "\n")
         self._copy, self._size = path, path.stat().st_size
 
-    def training(self, position: int) -> Iterator[tuple[str, int]]:
+    def training(self, position: int) -> Iterator[tuple[Text, int]]:
         for index, text in islice(enumerate(self._documents()), position, None):
             if not self._is_held_out(index):
                 yield text, index + 1

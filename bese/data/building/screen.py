@@ -13,22 +13,24 @@ def _squeezed(text: str) -> str:
     return "".join(text.casefold().split())
 
 
-def _opening(text: str) -> int:
+def _opening(document: bytes) -> int:
     end = 2 * _OPENING
-    while len(start := _squeezed(text[:end])) < _OPENING and end < len(text):
+    while True:
+        start = _squeezed(document[:end].decode(errors="ignore"))  # a character may be cut
+        if len(start) >= _OPENING or end >= len(document):
+            return hash(start[:_OPENING])
         end *= 4
-    return hash(start[:_OPENING])
 
 
-def _digest(text: str) -> bytes:
-    digest = hashlib.sha256()
+def _digest(document: bytes) -> bytes:
+    text, digest = document.decode(), hashlib.sha256()
     for start in range(0, len(text), _SLICE):
         digest.update(_squeezed(text[start : start + _SLICE]).encode())
     return digest.digest()[:16]
 
 
 class LeakIndex:
-    """A set of documents in which case and white space do not count.
+    """A set of documents, in UTF-8, in which case and white space do not count.
 
     Few training documents open as a validation document does, so few are read to their end.
     """
@@ -37,11 +39,11 @@ class LeakIndex:
         self._openings: set[int] = set()
         self._digests: set[bytes] = set()
 
-    def add(self, text: str) -> None:
+    def add(self, text: bytes) -> None:
         self._openings.add(_opening(text))
         self._digests.add(_digest(text))
 
-    def __contains__(self, text: str) -> bool:
+    def __contains__(self, text: bytes) -> bool:
         return _opening(text) in self._openings and _digest(text) in self._digests
 
 

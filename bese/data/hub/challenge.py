@@ -17,9 +17,11 @@ from bese.data.official import (
     OFFICIAL_VAL_TOKENS,
 )
 from bese.data.reading import records
+from bese.data.reading.json_blocks import TidyLines
 from bese.data.shards import SHARD_HEADER_BYTES, shard_header, shard_name
 from bese.errors import BeseError
 from bese.tokenizers.pieces import PieceDecoder, split_documents
+from bese.tokenizers.texts import Text
 
 DOCUMENTS = "datasets/docs_selected.jsonl"
 SIDECAR = "datasets/docs_selected.source_manifest.json"
@@ -78,10 +80,14 @@ class RawDocuments(Corpus):
             check_count(file.name, "bytes", file.size, size)
             check_count(file.name, "as its SHA-256", file.sha256 or sha256, sha256)
 
-    def _documents(self, start: int) -> Iterator[tuple[str, int]]:
+    def _documents(self, start: int) -> Iterator[tuple[Text, int]]:
         offset, limit = start, 6 * records.MAX_DOCUMENT_BYTES
-        stream = self._file.open(start)
-        for number, line in enumerate(iter(lambda: stream.readline(limit), b""), 1):
+        tidy = TidyLines(self._file.open(start), "text", self.workers)
+        for document, size in tidy:
+            self._read = offset = offset + size
+            yield document, offset
+        stream = tidy.rest()
+        for number, line in enumerate(iter(lambda: stream.readline(limit), b""), tidy.lines + 1):
             try:
                 if len(line) == limit:
                     raise records.too_large()
@@ -95,7 +101,7 @@ class RawDocuments(Corpus):
             if text is not None:
                 yield text, offset
 
-    def validation(self, scratch: Path) -> Iterator[str]:
+    def validation(self, scratch: Path) -> Iterator[Text]:
         found = 0
         for text, offset in islice(self._documents(0), OFFICIAL_VAL_DOCUMENTS):
             found, self._start = found + 1, offset
@@ -106,7 +112,7 @@ class RawDocuments(Corpus):
                 f"{OFFICIAL_VAL_DOCUMENTS:,}. Fetch it again."
             )
 
-    def training(self, position: int) -> Iterator[tuple[str, int]]:
+    def training(self, position: int) -> Iterator[tuple[Text, int]]:
         return self._documents(position or self._start)
 
     def share_read(self) -> float | None:

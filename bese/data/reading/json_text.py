@@ -14,7 +14,7 @@ from bese.data.reading.records import RecordError, find_field, record_text
 from bese.errors import BeseError
 
 _CHUNK = 1 << 16
-_LONGEST_TIDY_LINE = 1 << 24
+LONGEST_TIDY_LINE = 1 << 24
 # Files joined with `cat` keep their byte-order marks, and DOS ends a file with Ctrl-Z.
 _GAP = re.compile("[ \t\r\n\ufeff\x1a]*")
 
@@ -124,10 +124,15 @@ def _wrapped(record: object, field: str) -> list[object]:
     return lists[0] if len(lists) == 1 else []
 
 
-def read_json_lines(head: bytes, stream: io.BufferedReader, name: str, field: str) -> Iterator[str]:
-    """orjson takes the tidy lines. From the first other one on, `read_json` reads or explains."""
-    key, done, begun = json.dumps(field, ensure_ascii=False).encode(errors="replace"), 0, False
-    while line := stream.readline(min(_LONGEST_TIDY_LINE, records.MAX_DOCUMENT_BYTES)):
+def read_json_lines(
+    head: bytes, stream: io.BufferedReader, name: str, field: str, done: int = 0
+) -> Iterator[str]:
+    """orjson takes the tidy lines. From the first other one on, `read_json` reads or explains.
+
+    `done` lines of the file have been read already.
+    """
+    key, begun = json.dumps(field, ensure_ascii=False).encode(errors="replace"), done > 0
+    while line := stream.readline(min(LONGEST_TIDY_LINE, records.MAX_DOCUMENT_BYTES)):
         if begun and line in (b"\n", b"\r\n"):
             done += 1
             continue

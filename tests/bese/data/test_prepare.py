@@ -222,9 +222,9 @@ def test_the_leak_index_agrees_with_plain_comparison(held, text):
 
     index = LeakIndex()
     for document in held:
-        index.add(document)
-    assert (text in index) == (key(text) in map(key, held))
-    assert all(" " * 300 + document.swapcase() in index for document in held)
+        index.add(document.encode())
+    assert (text.encode() in index) == (key(text) in map(key, held))
+    assert all(b" " * 300 + document.swapcase().encode() in index for document in held)
 
 
 def test_filter_and_order_touch_training_only(tok, tmp_path):
