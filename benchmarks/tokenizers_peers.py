@@ -1,4 +1,4 @@
-"""bese against other BPE libraries: in turn, on one thread, with the same merges and text.
+"""bese against other BPE libraries: in turn, on one thread, with the same text.
 
     python benchmarks/tokenizers_peers.py TEXT --peers PYTHON --trainer PYTHON
 
@@ -23,13 +23,14 @@ from huggingface_hub import hf_hub_download
 import bese
 from bese.alphabets.alphabet import Alphabet
 from bese.alphabets.bese import SIZE, lossy_alphabet
+from bese.alphabets.bytewise import SPECIALS, byte_characters
 from bese.data.documents import read_documents
 from bese.tokenizers.bpe import BpeTokenizer
 
 CONTESTANT = Path(__file__).with_name("tokenizers_contestant.py")
 SYMBOLS = [chr(ord("0") + symbol) for symbol in range(SIZE)]
 SLOW_SAMPLE = 1_000_000  # characters; tokenizers would need minutes to learn from more, unsplit
-RACES = ("encode-unsplit", "encode-gpt2", "learn-unsplit", "learn-split")
+RACES = ("encode-unsplit", "encode-gpt2", "encode-words", "learn-unsplit", "learn-split")
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Race:
     title: str
     text_bytes: int
     entries: list[tuple[str, dict[str, Any]]]  # a Python and a job for it; ours is the first
+    same_merges: bool = True
 
 
 def spelt(texts: list[str], alphabet: Alphabet) -> list[str]:
@@ -45,14 +47,23 @@ def spelt(texts: list[str], alphabet: Alphabet) -> list[str]:
     return [text.encode().decode("latin-1").translate(table) for text in texts]
 
 
-def as_tokenizer_json(tokenizer: BpeTokenizer) -> dict[str, Any]:
-    names, merges = list(SYMBOLS), []
+def as_tokenizer_json(tokenizer: bese.Tokenizer, symbols: list[str]) -> dict[str, Any]:
+    assert isinstance(tokenizer, BpeTokenizer)
+    names, merges = list(symbols), []
     for left, right in tokenizer.merges.tolist():
         merges.append([names[left], names[right]])
         names.append(names[left] + names[right])
     vocab = {name: token for token, name in enumerate(names)}
     model = {"type": "BPE", "vocab": vocab, "merges": merges}
     return {"version": "1.0", "added_tokens": [], "model": model}
+
+
+def byte_level_json(texts: list[str], vocab_size: int) -> dict[str, Any]:
+    """A byte-level BPE in GPT-2's style, learned from the texts."""
+    symbols = [*(f"<{special}>" for special in range(SPECIALS)), *byte_characters()]
+    step = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+    content = as_tokenizer_json(bese.learn(texts, "bytes", vocab_size), symbols)
+    return content | {"pre_tokenizer": step, "decoder": step}
 
 
 def races(texts: list[str], options: argparse.Namespace, folder: Path) -> Iterator[Race]:
@@ -68,7 +79,7 @@ def races(texts: list[str], options: argparse.Namespace, folder: Path) -> Iterat
         our_job = {"work": "encode", "library": "bese", "tokenizer": "bese288", "texts": plain}
         peer_job = our_job | {
             "library": "tokenizers",
-            "tokenizer": stored("tokenizer.json", as_tokenizer_json(ours)),
+            "tokenizer": stored("tokenizer.json", as_tokenizer_json(ours, SYMBOLS)),
             "texts": stored("symbols.json", spelt(texts, ours.alphabet)),
         }
         yield Race("encode, 248 merges, unsplit", size, [(us, our_job), (options.peers, peer_job)])
@@ -82,6 +93,13 @@ def races(texts: list[str], options: argparse.Namespace, folder: Path) -> Iterat
         }
         peers = [(options.peers, job | {"library": name}) for name in ("tokenizers", "gigatoken")]
         yield Race("encode, GPT-2", size, [(us, job), *peers, (us, job | {"forget": True})])
+    for tokens in (1024, 8192) if "encode-words" in options.only else ():
+        name = f"bese-words{tokens}"
+        job = {"work": "encode", "library": "bese", "tokenizer": name, "texts": plain}
+        peer_file = stored("byte-level.json", byte_level_json(texts, tokens))
+        peer = (options.peers, job | {"library": "tokenizers", "tokenizer": peer_file})
+        title = f"encode, {name} against a byte-level BPE of its size"
+        yield Race(title, size, [(us, job), peer], same_merges=False)
     if "learn-unsplit" in options.only:
         sample = texts[: 1 + sum(total < SLOW_SAMPLE for total in accumulate(map(len, texts)))]
         job = {"work": "learn", "merges": 248, "symbols": SYMBOLS, "kind": "bese-lossy"}
@@ -113,7 +131,7 @@ def run_once(python: str, job: dict[str, Any]) -> dict[str, Any]:
 
 
 def report(race: Race, rounds: int) -> bool:
-    """Print medians over the rounds. Return whether every encoder gave the same ids."""
+    """Print medians over the rounds. Return whether the same merges gave the same ids."""
     results = [[run_once(*entry) for entry in race.entries] for _ in range(rounds)]
     ours, agree = results[0][0]["outcome"], True
     print(f"\n{race.title} ({race.text_bytes:,} bytes, {rounds} rounds)")
@@ -123,9 +141,10 @@ def report(race: Race, rounds: int) -> bool:
         ratio = median(row[column]["seconds"] / row[0]["seconds"] for row in results)
         if job["work"] == "encode":
             same = all(run["outcome"] == ours for run in runs)
-            agree &= same
+            agree &= same or not race.same_merges
             setup = median(run["setup"] for run in runs)
-            note = f"set-up {setup:.2f} s, {'same' if same else 'OTHER'} ids"
+            note = f"set-up {setup:.2f} s"
+            note += f", {'same' if same else 'OTHER'} ids" if race.same_merges else ""
         else:
             note = f"{len(set(ours) & set(runs[0]['outcome']))} of {len(ours)} tokens as ours"
         name = runs[0]["name"] + (", no token table" if job.get("forget") else "")
@@ -143,7 +162,7 @@ def main() -> None:
     parser.add_argument(
         "--peers", required=True, help="a Python with tokenizers 1, gigatoken and rustbpe"
     )
-    parser.add_argument("--trainer", required=True, help="a Python with tokenizers 0.23")
+    parser.add_argument("--trainer", default=sys.executable, help="a Python with tokenizers 0.23")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", nargs="+", choices=RACES, default=RACES)
     options = parser.parse_args()

@@ -6,6 +6,7 @@ slot, and the slot holds its low 16 bits, so four bytes identify the pair exactl
 
 import itertools
 import random
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -26,14 +27,17 @@ class MergeTable(NamedTuple):
     lengths: np.ndarray  # (tokens,): in symbols
 
 
-def build_table(base: int, merges: np.ndarray) -> MergeTable:
+def build_table(base: int, merges: np.ndarray, shortcuts: Sequence[int] = ()) -> MergeTable:
+    """The `shortcuts` are tokens that come ready made, and so take the place of one symbol."""
     parts = np.concatenate([np.zeros((base, 2), np.uint16), merges])
+    lengths = np.zeros(len(parts), np.int32)
+    lengths[[*range(base), *shortcuts]] = 1
     factors = random.Random(0)
     for attempt in itertools.count():
         bits = 16 + attempt // 8
         first, second = factors.getrandbits(32) | 1, factors.getrandbits(32) | 1
         slots = np.full(2 << bits, EMPTY, np.uint32)
-        table = MergeTable(slots, first, second, 32 - bits, parts, np.ones(len(parts), np.int32))
+        table = MergeTable(slots, first, second, 32 - bits, parts, lengths)
         if _fill(table, base):
             break
     return table
@@ -60,7 +64,8 @@ def _fill(table: MergeTable, base: int) -> bool:
     """False if some pairs keep pushing each other out."""
     for token in range(base, len(table.merges)):
         left, right = table.merges[token, 0], table.merges[token, 1]
-        table.lengths[token] = table.lengths[left] + table.lengths[right]
+        if not table.lengths[token]:
+            table.lengths[token] = table.lengths[left] + table.lengths[right]
         homeless, moves = token, 0
         while homeless != NO_MERGE:
             if moves == MOST_MOVES:

@@ -8,6 +8,7 @@ from bese.bpe.decoding import decode
 from bese.bpe.jit import at, kernel, pack, wide
 from bese.bpe.merging import Scratch
 from bese.bpe.pairs import MergeTable, build_table
+from bese.bpe.shortcuts import take_shortcuts
 from bese.bpe.spelling import Speller, spell
 from bese.bpe.splitting import find_cuts, split
 from bese.errors import BeseError
@@ -24,8 +25,9 @@ class WordEncoder:
         ids: np.ndarray | None = None,
     ) -> None:
         """`limits` come from `merging.gate_limits`. `ids` renames the tokens; `ids[0]` is BOS."""
-        self._speller = Speller.of(alphabet)
-        self._table = build_table(alphabet.size, merges)
+        shortened, shortcuts = take_shortcuts(alphabet, merges)
+        self._speller = Speller.of(shortened)
+        self._table = build_table(alphabet.size, merges, shortcuts)
         self._cuts = find_cuts(alphabet, merges)
         self._limits = merging.gate_limits() if limits is None else limits
         self._names = (
