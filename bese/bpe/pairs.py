@@ -1,11 +1,10 @@
-"""Which token joins two others: a cuckoo table, so that a look-up is two loads and no branch.
+"""Which token joins two others, in two loads and no branch.
 
-Multiplying a 32-bit pair by an odd number permutes it. The product's top bits (16 or more) pick a
-slot, and the slot holds its low 16 bits, so four bytes identify the pair exactly and hold its id.
+Think of a square with a row for each left part and a column for each right part. It is nearly
+empty, so its rows are laid over each other in one array, each shifted until its entries fall on
+free slots. A slot names the row that owns it.
 """
 
-import itertools
-import random
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -15,14 +14,11 @@ from bese.bpe.jit import at, kernel, step, wide
 
 NO_MERGE = 1 << 16  # above every id
 EMPTY = NO_MERGE - 1  # slots hold ids less one, so whatever matches this reads as NO_MERGE
-MOST_MOVES = 500
 
 
 class MergeTable(NamedTuple):
-    slots: np.ndarray  # uint32; even slots belong to the first factor, odd ones to the second
-    first_factor: int
-    second_factor: int
-    shift: int
+    rows: np.ndarray  # (tokens,) uint32: the slot at which each left part's row starts
+    slots: np.ndarray  # uint32: `left << 16 | id - 1`
     merges: np.ndarray  # (tokens, 2): the parts of each token; zeros for symbols
     lengths: np.ndarray  # (tokens,): in symbols
 
@@ -32,46 +28,56 @@ def build_table(base: int, merges: np.ndarray, shortcuts: Sequence[int] = ()) ->
     parts = np.concatenate([np.zeros((base, 2), np.uint16), merges])
     lengths = np.zeros(len(parts), np.int32)
     lengths[[*range(base), *shortcuts]] = 1
-    factors = random.Random(0)
-    for attempt in itertools.count():
-        bits = 16 + attempt // 8
-        first, second = factors.getrandbits(32) | 1, factors.getrandbits(32) | 1
-        slots = np.full(2 << bits, EMPTY, np.uint32)
-        table = MergeTable(slots, first, second, 32 - bits, parts, lengths)
-        if _fill(table, base):
-            break
-    return table
-
-
-@step
-def _locate(table: MergeTable, left: int, right: int, side: int) -> tuple[np.uintp, int]:
-    """A pair's slot on one side, and the upper half that the slot has if the pair is there."""
-    factor = table.second_factor if side else table.first_factor
-    product = (wide(left) << 16 | wide(right)) * factor & 0xFFFFFFFF
-    return at(2 * (product >> table.shift) + side), (product & 0xFFFF) << 16
+    _add_lengths(parts, lengths)
+    lefts = merges[:, 0]
+    sizes = np.bincount(lefts, minlength=len(parts))
+    order = base + np.lexsort((lefts, -sizes[lefts]))  # row by row, the fullest first
+    room = 4 * len(parts)
+    while True:
+        slots = np.full(room, EMPTY, np.uint32)
+        table = MergeTable(np.zeros(len(parts), np.uint32), slots, parts, lengths)
+        if _lay_rows(table, order, sizes):
+            return table
+        room *= 2
 
 
 @step
 def merged(table: MergeTable, left: int, right: int) -> int:
     """The id that joins two tokens, or NO_MERGE."""
-    one, one_check = _locate(table, left, right, wide(0))
-    other, other_check = _locate(table, left, right, wide(1))
-    return min(table.slots[one] ^ one_check, table.slots[other] ^ other_check, EMPTY) + 1
+    slot = table.slots[at(wide(table.rows[at(left)]) + wide(right))]
+    return min(slot ^ wide(left) << 16, EMPTY) + 1
 
 
 @kernel
-def _fill(table: MergeTable, base: int) -> bool:
-    """False if some pairs keep pushing each other out."""
-    for token in range(base, len(table.merges)):
-        left, right = table.merges[token, 0], table.merges[token, 1]
-        if not table.lengths[token]:
-            table.lengths[token] = table.lengths[left] + table.lengths[right]
-        homeless, moves = token, 0
-        while homeless != NO_MERGE:
-            if moves == MOST_MOVES:
+def _add_lengths(parts: np.ndarray, lengths: np.ndarray) -> None:
+    for token in range(len(parts)):
+        if not lengths[token]:
+            lengths[token] = lengths[parts[token, 0]] + lengths[parts[token, 1]]
+
+
+@step
+def _fits(table: MergeTable, row: np.ndarray, start: int) -> bool:
+    free = 0
+    while free < len(row) and table.slots[start + table.merges[row[free], 1]] == EMPTY:
+        free += 1
+    return free == len(row)
+
+
+@kernel
+def _lay_rows(table: MergeTable, order: np.ndarray, sizes: np.ndarray) -> bool:
+    """False if the slots run out. The search starts over only when rows get half as full."""
+    done = start = searched_size = wide(0)
+    while done < len(order):
+        left = wide(table.merges[order[done], 0])
+        row = order[done : done + sizes[left]]
+        if not searched_size // 2 < len(row) <= searched_size:
+            start, searched_size = 0, len(row)
+        while not _fits(table, row, start):
+            start += 1
+            if start + len(table.rows) > len(table.slots):
                 return False
-            left, right = table.merges[homeless, 0], table.merges[homeless, 1]
-            slot, check = _locate(table, left, right, moves & 1)
-            homeless, table.slots[slot] = (table.slots[slot] & 0xFFFF) + 1, check | homeless - 1
-            moves += 1
+        table.rows[left] = start
+        for token in row:
+            table.slots[start + table.merges[token, 1]] = left << 16 | token - 1
+        done += len(row)
     return True
