@@ -150,10 +150,18 @@ def _learn_200_megabytes(data: Path, kind: str, size: int) -> str:
     return f"{kind} {size} on 200 MB: {taken:.0f} s, peak {peak / 1e9:.2f} GB with the text"
 
 
-def memory(data: Path) -> None:
-    for kind, size in ("bese", 288), ("bytes", 65536), ("bese", 65536):
+def _print_peaks(data: Path, *wishes: tuple[str, int]) -> None:
+    for kind, size in wishes:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             print(pool.submit(_learn_200_megabytes, data, kind, size).result(), flush=True)
+
+
+def memory(data: Path) -> None:
+    _print_peaks(data, ("bese", 288), ("bytes", 65536), ("bese", 65536))
+
+
+def words_memory(data: Path) -> None:
+    _print_peaks(data, ("bese-words", 8192))
 
 
 def start(data: Path) -> None:
@@ -175,9 +183,8 @@ def start(data: Path) -> None:
 
 
 def main() -> None:
-    parts = {
-        part.__name__: part for part in (engines, gate, threads, growth, classic, memory, start)
-    }
+    every = engines, gate, threads, growth, classic, memory, words_memory, start
+    parts = {part.__name__: part for part in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))

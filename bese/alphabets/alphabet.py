@@ -13,7 +13,7 @@ from bese.alphabets.case import with_case
 BOS, EOS = 1, 2  # pad is 0
 LONGEST_SPELLING = 8  # symbols a byte
 
-Split = Literal["none", "words", "after-space"]
+Split = Literal["none", "words", "marked-words", "after-space"]
 
 
 @dataclass(frozen=True)

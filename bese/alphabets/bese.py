@@ -77,7 +77,7 @@ def words_alphabet(code_lengths: str) -> Alphabet:
         kind="bese-words",
         spellings=tuple(CAPITALS.get(byte, code) for byte, code in enumerate(lossless.spellings)),
         symbol_bytes=(*SYMBOL_BYTES, 0),
-        split="words",
+        split="marked-words",
         preferred=bytes(NAMED),
         case_marks=(CAPITAL, ALL_CAPITALS),
     )

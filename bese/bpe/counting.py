@@ -3,14 +3,12 @@
 import numpy as np
 
 from bese.bpe.jit import at, kernel, pack, step, wide
-from bese.bpe.splitting import split
+from bese.bpe.splitting import Cuts, split
 
 WORDS_AT_ONCE = 1 << 22
 
 
-def count_between_cuts(
-    documents: list[bytes], cuts: np.ndarray | None, counts: dict[bytes, int]
-) -> None:
+def count_between_cuts(documents: list[bytes], cuts: Cuts, counts: dict[bytes, int]) -> None:
     """Add the words that `split` makes with `cuts` to `counts`."""
     data, edges = pack(documents)
     every_bound = split(data, edges, cuts)

@@ -10,14 +10,14 @@ import numpy as np
 
 from bese.alphabets.alphabet import LONGEST_SPELLING, Alphabet
 from bese.alphabets.case import SPACE
-from bese.bpe.jit import at, load64, step, store64, wide
+from bese.bpe.jit import at, step, store64, wide
 
 FIRST_CAPITAL, FIRST_SMALL, LETTERS = ord("A"), ord("a"), 26
 SPARE = LONGEST_SPELLING + 2  # symbols that `spell` may write past a word's end
 
 
 class Speller(NamedTuple):
-    table: np.ndarray
+    table: np.ndarray  # (256, 2) uint64: each byte's eight symbols
     widths: np.ndarray
     one_capital: int  # the marks' symbols; 0 if the alphabet has none
     all_capitals: int
@@ -25,7 +25,7 @@ class Speller(NamedTuple):
 
     @classmethod
     def of(cls, alphabet: Alphabet) -> "Speller":
-        return cls(alphabet.table, alphabet.widths, *alphabet.case_marks or (0, 0))
+        return cls(alphabet.table.view(np.uint64), alphabet.widths, *alphabet.case_marks or (0, 0))
 
 
 @step
@@ -46,7 +46,7 @@ def spell(speller: Speller, data: np.ndarray, start: int, end: int, symbols: np.
     """The number of symbols written to `symbols`, or -1 if they do not fit."""
     size, amid_capitals = wide(0), False
     for place in range(start, end):
-        if size + SPARE > len(symbols):
+        if size > len(symbols) - SPARE:
             return -1
         if not (speller.one_capital and _is_letter(FIRST_CAPITAL, data, place, end)):
             amid_capitals = False
@@ -57,9 +57,9 @@ def spell(speller: Speller, data: np.ndarray, start: int, end: int, symbols: np.
             symbols[at(size - spaced)], symbols[at(size - spaced + 1)] = mark, 0
             size += speller.mark_width
             if spaced:
-                symbols[at(size - 1)] = speller.table[SPACE, 0]
+                symbols[at(size - 1)] = np.uint16(speller.table[SPACE, 0])
         byte = data[at(place)]
-        store64(symbols, size, load64(speller.table[byte], 0))
-        store64(symbols, size + 4, load64(speller.table[byte], 4))
+        store64(symbols, size, speller.table[byte, 0])
+        store64(symbols, size + 4, speller.table[byte, 1])
         size += speller.widths[byte]
     return size

@@ -7,17 +7,21 @@ before each document, in the place of its BOS.
 import json
 from functools import cache
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
 from bese.alphabets.alphabet import Alphabet
 from bese.bpe.jit import at, kernel, load64, step, store64, wide
 
+Cuts = np.ndarray | Literal["marked-words"] | None
+
 LETTER, NUMBER, OTHER, SPACE = 1, 2, 4, 8
 BLANK = SPACE | 16  # U+0020, which joins the word after it
 CUT, LOOK_AGAIN = 1, 2
 EACH_BYTE = 0x0101010101010101
 APOSTROPHE = ord("'")
+CURLY_APOSTROPHE = int.from_bytes("\u2019".encode(), "little")
 SHORT_ENDINGS = tuple(b"stmd")
 LONG_ENDINGS = tuple(int.from_bytes(ending) for ending in (b"re", b"ve", b"ll"))
 # By a byte's value: the places of its ones first, as eight uint32 in four uint64.
@@ -26,17 +30,20 @@ _SET_BITS = np.array(
 ).view(np.uint64)
 
 
-def split(data: np.ndarray, edges: np.ndarray, cuts: np.ndarray | None) -> np.ndarray:
-    """The bounds of the words: by a table of `find_cuts`, or without one as GPT-2 splits."""
+def split(data: np.ndarray, edges: np.ndarray, cuts: Cuts) -> np.ndarray:
+    """The bounds of the words, by what `find_cuts` gave."""
     bounds = np.empty(len(data) + len(edges), np.uint32)
-    if cuts is None:
-        classes, marks = np.empty((2, len(data)), np.uint8)
-        return bounds[: _split_words(data, edges, _character_classes(), classes, marks, bounds)]
-    return bounds[: _split_at_cuts(data, edges, cuts, bounds)]
+    if isinstance(cuts, np.ndarray):
+        return bounds[: _split_at_cuts(data, edges, cuts, bounds)]
+    classes, marks = np.empty((2, len(data)), np.uint8)
+    gpt2 = cuts is None
+    return bounds[: _split_words(data, edges, gpt2, _character_classes(), classes, marks, bounds)]
 
 
-def find_cuts(alphabet: Alphabet, merges: np.ndarray) -> np.ndarray | None:
-    """[a, b]: 1 if no token crosses from byte a to byte b. None if the alphabet splits words."""
+def find_cuts(alphabet: Alphabet, merges: np.ndarray) -> Cuts:
+    """[a, b]: 1 if no token crosses from byte a to byte b. Or a pattern, with None for GPT-2's."""
+    if alphabet.split == "marked-words":
+        return alphabet.split
     if alphabet.split == "words":
         return None
     if alphabet.split == "after-space":
@@ -85,14 +92,18 @@ def _split_at_cuts(
 def _split_words(
     data: np.ndarray,
     edges: np.ndarray,
+    gpt2: bool,
     by_character: np.ndarray,
     classes: np.ndarray,
     marks: np.ndarray,
     bounds: np.ndarray,
 ) -> int:
-    r"""GPT-2's pattern, with bytes that are not UTF-8 taken for punctuation:
+    r"""GPT-2's pattern or that of marked words, with bytes that are not UTF-8 as punctuation:
 
         's|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+
+        [ '\u2019]?\p{L}+| ?\p{N}| ?[^\s\p{L}\p{N}]+( ?[A-Z]\p{L}*)?|\s+(?!\S)|\s+
+
+    The second leaves punctuation with a capital that follows, as the case mark ends its token.
 
     Nearly all cuts follow from the classes of three bytes in a row. Loops without branches, which
     the compiler vectorises, find those; the rare rest is then put right.
@@ -108,7 +119,9 @@ def _split_words(
         _classify_ascii(text, size, classes)
         _classify_rest(text, size, by_character, classes)
         _mark_cuts(text, size, classes, marks)
-        _correct_cuts(text, size, marks)
+        if not gpt2:
+            _adapt_cuts(text, size, classes, marks)
+        _correct_cuts(text, size, gpt2, classes, marks)
         count = _list_cuts(marks, size, start, bounds, count)
     return count
 
@@ -166,19 +179,40 @@ def _mark_cuts(text: np.ndarray, size: int, classes: np.ndarray, marks: np.ndarr
 
 
 @step
-def _correct_cuts(text: np.ndarray, size: int, marks: np.ndarray) -> None:
+def _adapt_cuts(text: np.ndarray, size: int, classes: np.ndarray, marks: np.ndarray) -> None:
+    """From GPT-2's cuts to those of marked words."""
+    for place in range(1, size):
+        before, here, after = classes[at(place - 1)], classes[at(place)], classes[at(place + 1)]
+        byte, following = text[at(place)], text[at(place + 1)]
+        spaced_capital = (here == BLANK) & (after == LETTER) & (np.uint8(following - 65) < 26)
+        marked = (before == OTHER) & ((np.uint8(byte - 65) < 26) | spaced_capital)
+        digit = (before == NUMBER) & (here == NUMBER) & (byte & 0xC0 != 0x80)
+        mark = marks[at(place)]
+        curly = (mark != 0) & (byte == CURLY_APOSTROPHE & 0xFF)
+        mark |= np.uint8(digit) | np.uint8(curly) * np.uint8(LOOK_AGAIN)
+        marks[at(place)] = np.uint8(0) if marked else mark
+
+
+@step
+def _correct_cuts(
+    text: np.ndarray, size: int, gpt2: bool, classes: np.ndarray, marks: np.ndarray
+) -> None:
     for block in range(0, size, 8):
         if load64(marks, block) & np.uint64(LOOK_AGAIN * EACH_BYTE) == 0:
             continue
         for place in range(block, min(block + 8, size)):
             if marks[at(place)] & LOOK_AGAIN == 0:
                 continue
-            if text[at(place)] == APOSTROPHE:
+            if not gpt2 and classes[at(place)] & SPACE == 0:
+                end = place + _apostrophe_length(text, place)
+                if place < end < size and classes[at(end)] == LETTER:
+                    marks[at(end)] = 0
+            elif text[at(place)] == APOSTROPHE:
                 end = place + _contraction_length(text, place)
                 if place < end <= size:
                     marks[at(place + 1)] = 0
                     marks[at(end)] |= CUT
-            elif place:  # the last byte of a wide space: its cut belongs before its first byte
+            elif place and text[at(place)] < 0xC0:  # a wide space's cut moves to its first byte
                 marks[at(place)] = 0
                 marks[at(place - 1 if text[at(place - 1)] >= 0xC0 else place - 2)] = CUT
 
@@ -196,6 +230,13 @@ def _list_cuts(marks: np.ndarray, size: int, start: int, bounds: np.ndarray, cou
             store64(bounds, count + 2 * half, _SET_BITS[row, half] + both)
         count += wide(cuts * np.uint64(EACH_BYTE) >> at(56))
     return count
+
+
+@step
+def _apostrophe_length(text: np.ndarray, place: int) -> int:
+    if text[at(place)] == APOSTROPHE:
+        return 1
+    return 3 if wide(load64(text, place)) & 0xFFFFFF == CURLY_APOSTROPHE else 0
 
 
 @step

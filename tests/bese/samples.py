@@ -25,6 +25,11 @@ FRAGMENTS = [
     b"\xed\xa0\x80",
 ]
 mixed_bytes = st.lists(st.sampled_from(FRAGMENTS), max_size=40).map(b"".join)
+CASED_FRAGMENTS = [
+    *(character.encode() for character in "AAEUZaeuz@[`{   ..'\u2019\u2026\u2003\t\n1²É\ue001"),
+    *(b"The", b" The", b" the", b"\xe2\x80", b"\xff"),
+]
+cased_bytes = st.lists(st.sampled_from(CASED_FRAGMENTS), max_size=30).map(b"".join)
 any_bytes = st.one_of(st.binary(max_size=80), st.text(max_size=40).map(str.encode), mixed_bytes)
 
 

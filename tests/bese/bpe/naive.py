@@ -9,24 +9,44 @@ from itertools import pairwise
 PATTERN = re.compile(
     r"'s|'t|'re|'ve|'m|'ll|'d| ?[a-zA-Z]+| ?[0-9]+| ?[^\sa-zA-Z0-9]+|\s+(?!\S)|\s+", re.ASCII
 )
+MARKED_PATTERN = re.compile(
+    r"[ '\u2019]?[a-zA-Z]+| ?[0-9]| ?[^\sa-zA-Z0-9]+( ?[A-Z][a-zA-Z]*)?|\s+(?!\S)|\s+", re.ASCII
+)
+CASE = re.compile(rb" ?(?:(?P<all>[A-Z]{2,}(?![a-z]))|(?P<one>[A-Z]))|.", re.DOTALL)
 
 
 def stand_in(character):
-    if character.isascii():
+    if character.isascii() or character == "\u2019":
         return character
     if character == "\x85":
         return "\n"
     return {"L": "x", "N": "0", "Z": "\n"}.get(unicodedata.category(character)[0], "!")
 
 
-def split_words(data):
+def split_words(data, pattern=PATTERN):
     text = data.decode(errors="surrogateescape")
-    matches = PATTERN.finditer("".join(map(stand_in, text)))
+    matches = pattern.finditer("".join(map(stand_in, text)))
     return [text[m.start() : m.end()].encode(errors="surrogateescape") for m in matches]
+
+
+def marked_words(data, alphabet):
+    """A case mark closes a stretch, and the letters that it is for open the next."""
+    marks = dict(zip(["one", "all"], alphabet.case_marks, strict=True))
+    stretches = []
+    for word in split_words(data, MARKED_PATTERN):
+        stretches.append([])
+        for match in CASE.finditer(word):
+            if match.lastgroup:
+                stretches[-1].append(marks[match.lastgroup])
+                stretches.append([])
+            stretches[-1] += [s for byte in match[0].lower() for s in alphabet.spellings[byte]]
+    return stretches
 
 
 def words(data, alphabet):
     """The stretches of `data` that merges stay inside, each as a list of symbols."""
+    if alphabet.case_marks:
+        return marked_words(data, alphabet)
     if alphabet.kind == "classic":
         text = data.decode(errors="surrogateescape").lower()
         parts = [word.encode(errors="surrogateescape") + b" " for word in text.split()]
@@ -71,3 +91,25 @@ def learn(sequences, base, vocab_size, longest=None):
         found.append((*best, counts[best]))
         sequences = [merge(tokens, best, new) for tokens in sequences]
     return found
+
+
+def decode_marked(ids, alphabet, merges):
+    """Broken spellings give nothing. A mark waits through spaces, and a special id clears it."""
+
+    def symbols(tokens):
+        for token in tokens:
+            yield from [token] if token < alphabet.size else symbols(merges[token - alphabet.size])
+
+    small = {alphabet.spellings[byte]: bytes([byte]) for byte in bytes(range(256)).lower()}
+    starts = {code[:end] for code in small for end in range(1, len(code) + 1)}
+    signs = {0: "|", 1: "|", 2: "|", **dict(zip(alphabet.case_marks, "^*", strict=True))}
+    runs, code = [["|", b""]], ()
+    for symbol in symbols(ids):
+        code = next((c for c in [(*code, symbol), (symbol,)] if c in starts), ())
+        if symbol in signs:
+            runs.append([signs[symbol], b""])
+        elif code in small:
+            runs[-1][1] += small[code]
+            code = ()
+    reach = {"|": rb"^", "^": rb"^ *[a-z]", "*": rb"^ *[a-z]+"}
+    return b"".join(re.sub(reach[sign], lambda m: m[0].upper(), text) for sign, text in runs)

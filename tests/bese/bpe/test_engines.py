@@ -22,7 +22,7 @@ from bese.bpe.states import followers
 from bese.bpe.words import WordEncoder
 from bese.tokenizers.bpe import BpeTokenizer
 from tests.bese.bpe import naive
-from tests.bese.samples import any_bytes, mixed_bytes, prose
+from tests.bese.samples import any_bytes, cased_bytes, mixed_bytes, prose
 
 LOSSY = lossy_alphabet()
 GATES = {"passes": gate_limits(60, 60), "queue": gate_limits(0, 0), "both": gate_limits(6, 3)}
@@ -81,7 +81,7 @@ def test_followers_are_the_pairs_that_bpe_leaves_alone(merges):
             assert bool(sets[first] >> second & 1) == (result == [first, second])
 
 
-@pytest.mark.parametrize("kind", ["bese", "bese-lossy", "bytes", "classic"])
+@pytest.mark.parametrize("kind", ["bese", "bese-words", "bese-lossy", "bytes", "classic"])
 @settings(max_examples=40)
 @given(
     st.lists(
@@ -100,6 +100,14 @@ def test_each_kind_equals_plain_bpe(learned, kind, documents):
 def test_words_are_split_as_by_the_gpt2_pattern(documents):
     assert word_list(documents, None) == [
         w for d in documents for w in [b"", *naive.split_words(d)]
+    ]
+
+
+@settings(max_examples=300)
+@given(st.lists(mixed_bytes | cased_bytes, max_size=3))
+def test_marked_words_are_split_as_by_their_pattern(documents):
+    assert word_list(documents, "marked-words") == [
+        w for d in documents for w in [b"", *naive.split_words(d, naive.MARKED_PATTERN)]
     ]
 
 

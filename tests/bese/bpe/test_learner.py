@@ -9,7 +9,7 @@ from bese.bpe import counting, learner
 from bese.bpe.corpus import spell_words
 from bese.tokenizers import learning
 from tests.bese.bpe import naive
-from tests.bese.samples import mixed_bytes, prose
+from tests.bese.samples import cased_bytes, mixed_bytes, prose
 
 BYTES = byte_alphabet()
 A, B = 4 + ord("a"), 4 + ord("b")
@@ -35,9 +35,9 @@ def test_a_limit_bars_merges_as_in_the_naive_learner(text, longest):
     assert list(found) == naive.learn([[4 + byte for byte in text]], 260, 290, longest)
 
 
-@pytest.mark.parametrize("kind", ["bese", "bese-lossy", "bytes", "classic"])
+@pytest.mark.parametrize("kind", ["bese", "bese-words", "bese-lossy", "bytes", "classic"])
 @settings(max_examples=30)
-@given(st.lists(mixed_bytes, max_size=5).map(lambda documents: [*documents, b"a"]))
+@given(st.lists(mixed_bytes | cased_bytes, max_size=5).map(lambda documents: [*documents, b"a"]))
 def test_each_kind_learns_as_the_naive_learner(kind, documents):
     size = learning.BASE_SIZES[kind] + 20
     tokenizer = bese.learn(documents * 2, kind, size)
@@ -62,7 +62,7 @@ def test_counts_pass_32_bits():
     assert merges_of([(b"ab", 2**40), (b"aa", 2**32 - 1)], 261) == [(A, B, 2**40)]
 
 
-@pytest.mark.parametrize("kind", ["bese", "bytes"])
+@pytest.mark.parametrize("kind", ["bese", "bese-words", "bytes"])
 def test_order_and_batching_do_not_change_the_file(learned, kind, monkeypatch):
     blob = learned(kind).to_bytes()
     monkeypatch.setattr(learning, "BATCH_SIZE", 5000)

@@ -38,6 +38,13 @@ def test_files_of_format_version_1_keep_their_ids(kind):
     assert (tokenizer.kind, tokenizer.encode(TEXT).tolist()) == (kind, ids)
 
 
+def test_a_stored_bese_words_file_keeps_its_ids():
+    stored = json.loads((VERSION_1 / "bese-words-ids.json").read_bytes())
+    tokenizer = bese.load(VERSION_1 / "bese-words.json")
+    assert tokenizer.encode(stored["text"]).tolist() == stored["ids"]
+    assert tokenizer.decode(stored["ids"]) == stored["text"]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_an_editor_may_change_layout_and_encoding(encoding):
     blob = bese.load("bese288").to_bytes()

@@ -39,6 +39,8 @@ def test_the_default_tokenizer_restores_web_text_at_183_bytes_a_hundred_tokens(v
         ("bese288-lossy", "bese-lossy", 288),
         ("bese1024", "bese", 1024),
         ("bese8192", "bese", 8192),
+        ("bese-words1024", "bese-words", 1024),
+        ("bese-words8192", "bese-words", 8192),
     ],
 )
 def test_shipped_tokenizers_are_what_the_training_text_gives(shared, name, kind, size):
