@@ -78,7 +78,9 @@ def parse_assignments(assignments: Sequence[str]) -> Settings:
     return settings
 
 
-def user_settings(seed: int | None, data: Path | None, assignments: Sequence[str]) -> Settings:
+def user_settings(
+    seed: int | None, data: Path | None, assignments: Sequence[str], init_from: Path | None = None
+) -> Settings:
     """What the environment and the command line ask for."""
     settings = {
         key: parse_value(key, os.environ[name], name)
@@ -90,6 +92,8 @@ def user_settings(seed: int | None, data: Path | None, assignments: Sequence[str
         settings["train.seed"] = seed
     if data is not None:
         settings["data.path"] = str(data)
+    if init_from is not None:
+        settings["train.init_from"] = str(init_from)
     return settings
 
 
@@ -124,10 +128,14 @@ def read_config(path: Path) -> Settings:
     return parse_config(read_text_file(path), str(path))
 
 
+def format_setting(name: str, value: Any) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    return f"{name} = {text}\n".replace("\x7f", "\\u007f")  # JSON leaves DEL bare; TOML may not
+
+
 def format_config(config: Config) -> str:
     """TOML that `parse_config` reads back to the same config."""
-    tables = []
-    for title, section in asdict(config).items():
-        lines = [f"{name} = {json.dumps(v, ensure_ascii=False)}\n" for name, v in section.items()]
-        tables.append(f"[{title}]\n" + "".join(lines))
-    return "\n".join(tables).replace("\x7f", "\\u007f")  # JSON leaves DEL bare; TOML may not
+    return "\n".join(
+        f"[{title}]\n" + "".join(format_setting(*setting) for setting in section.items())
+        for title, section in asdict(config).items()
+    )

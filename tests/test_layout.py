@@ -41,8 +41,6 @@ ORDER = [
     "model/__init__",
     "model/cli/",
 ]
-# It imports `model` only for the package's place on disk, and uses none of its names.
-LOCATES_THE_PACKAGE = ROOT / "model" / "submit" / "runs" / "clone.py"
 
 
 def module_name(path):
@@ -78,8 +76,7 @@ def imports_of(path):
 
 def our_imports(path):
     names = (name if name in MODULES else name.rpartition(".")[0] for name in imports_of(path))
-    unused = {"model"} if path == LOCATES_THE_PACKAGE else set()
-    return {name for name in names if name in MODULES} - unused
+    return {name for name in names if name in MODULES}
 
 
 def height(path):

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from bese.errors import BeseError
+from model.submit.recipe import folders_in
 from model.train.folder import RunFolder
 
 
@@ -12,8 +13,9 @@ def is_run(folder: RunFolder) -> bool:
 
 def runs_below(path: Path) -> list[RunFolder]:
     """Those of a sweep, which may have a folder of seeds for each recipe."""
-    folders = map(RunFolder, sorted([*path.glob("*/"), *path.glob("*/*/")]))
-    return [folder for folder in folders if is_run(folder)]
+    inside = folders_in(path)
+    places = sorted([*inside, *(run for point in inside for run in folders_in(point))])
+    return [folder for folder in map(RunFolder, places) if is_run(folder)]
 
 
 def find_model_file(path: Path) -> Path:

@@ -1,7 +1,7 @@
 """The `bese-lm` command. Each command imports torch only when it runs, so `--help` is quick."""
 
 from bese.cli.runner import make_app, run_app, version_option
-from model.cli import describing, leaderboard, rehearsing, submitting, training, using
+from model.cli import describing, experiments, leaderboard, rehearsing, submitting, training, using
 
 
 def main() -> None:
@@ -11,8 +11,9 @@ def main() -> None:
     app.command()(rehearsing.rehearse)
     app.command("eval")(using.evaluate)
     for command in (
-        *(training.sweep, submitting.pack, submitting.check, leaderboard.leaderboard),
-        *(using.compress, using.decompress, using.sample, submitting.plot, submitting.estimate),
+        *(experiments.sweep, experiments.export, experiments.compare, experiments.plot),
+        *(submitting.pack, submitting.check, leaderboard.leaderboard),
+        *(using.compress, using.decompress, using.sample, submitting.estimate),
     ):
         app.command()(command)
     app.command()(describing.info)

@@ -32,3 +32,7 @@ Ranks = Annotated[
     int | None, Option(metavar="N", min=1, help="Ranks in each run. Default: one a GPU.")
 ]
 StatusFile = Annotated[Path | None, Option(hidden=True)]  # see model.submit.runs.launch
+InitFrom = Annotated[
+    Path | None,
+    Option("--init-from", metavar="RUN", help="Start from this run's weights, not random ones."),
+]

@@ -14,6 +14,7 @@ from model.cli.options import (
     Assignments,
     ConfigName,
     DataFolder,
+    InitFrom,
     Ranks,
     Resume,
     RunOut,
@@ -52,6 +53,7 @@ def rehearse(
     assignments: Assignments = None,
     resume: Resume = False,
     wandb: Annotated[bool, Option("--wandb", help="Taken, but nothing is sent.")] = False,
+    init_from: InitFrom = None,
     nproc_per_node: Ranks = None,
     as_json: AsJson = False,
     status_file: StatusFile = None,
@@ -64,10 +66,11 @@ def rehearse(
     from model.world import join_world
 
     warn_if_clone_differs()
-    settings, ranks = user_settings(seed, data, assignments or []), count_ranks(nproc_per_node)
+    settings = user_settings(seed, data, assignments or [], init_from)
+    ranks = count_ranks(nproc_per_node)
     if ranks > 1:
         flags = as_flags(assignments or [], seed=seed, config=config, data=data, out=out)
-        flags += as_flags(resume=resume, json=as_json)
+        flags += as_flags(resume=resume, init_from=init_from, json=as_json)
         raise Exit(verdict_on_ranks("rehearse", flags, ranks))
     with join_world() as world, TemporaryDirectory() as scratch:
         monitors = [PrintMonitor(sys.stderr)]

@@ -1,4 +1,4 @@
-"""`bese-lm pack`, `check`, `plot` and `estimate`."""
+"""`bese-lm pack`, `check` and `estimate`."""
 
 import json
 from functools import partial
@@ -69,18 +69,6 @@ def check(
             print(json.dumps(report, indent=2) if as_json else closing, flush=True)
         status = hand_back(not report["passed"], status_file, world)
     raise Exit(status)
-
-
-def plot(
-    paths: Annotated[list[Path], Argument(metavar="DIR...", help="Run or sweep folders.")],
-    out: Annotated[Path, Option(metavar="FILE", help=".png, .svg or .pdf")] = Path("plot.png"),
-) -> None:
-    """Draw loss and bits per byte by step and by time, and where the bytes go."""
-    from model.submit.finished import find_run_folders
-    from model.submit.runs.plot import plot_runs
-
-    plot_runs([folder for path in paths for folder in find_run_folders(path)], out)
-    print(f"wrote {out}")
 
 
 def estimate(

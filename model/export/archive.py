@@ -60,6 +60,11 @@ def unpack_array(stored: memoryview, codec: str, dtype: np.dtype, shape: list[in
     return np.frombuffer(joined, dtype).reshape(shape).copy()
 
 
+def read_header(stored: bytes | memoryview) -> dict[str, Any]:
+    reader = lzma.LZMADecompressor(**lzma_options("text"))
+    return json.loads(reader.decompress(stored, MAX_HEADER_BYTES))
+
+
 @dataclass(frozen=True)
 class Archive:
     meta: dict[str, Any]
@@ -81,11 +86,20 @@ class ArchiveFormat:
             [name, codec, array.dtype.str, array.shape, len(part)]
             for (name, (array, codec)), part in zip(arrays.items(), parts, strict=True)
         ]
-        text = json.dumps({"meta": meta, "arrays": index}, separators=(",", ":"))
-        header = lzma.compress(text.encode(), **lzma_options("text"))
-        prefix = ARCHIVE_PREFIX.pack(self.magic, self.version, len(header))
-        body = b"".join([prefix, header, *parts])
+        return self.sealed(self.version, {"meta": meta, "arrays": index}, parts)
+
+    def sealed(self, version: int, header: dict[str, Any], parts: list[bytes]) -> bytes:
+        text = json.dumps(header, separators=(",", ":"))
+        packed = lzma.compress(text.encode(), **lzma_options("text"))
+        body = b"".join([ARCHIVE_PREFIX.pack(self.magic, version, len(packed)), packed, *parts])
         return body + hashlib.sha256(body).digest()
+
+    def with_meta(self, blob: bytes, meta: dict[str, Any]) -> bytes:
+        """`blob`, which has been unpacked once, with the same version and the same arrays."""
+        _, version, header_bytes = ARCHIVE_PREFIX.unpack_from(blob)
+        start = ARCHIVE_PREFIX.size + header_bytes
+        header = read_header(blob[ARCHIVE_PREFIX.size : start]) | {"meta": meta}
+        return self.sealed(version, header, [blob[start:-DIGEST_BYTES]])
 
     def with_ending(self, blob: bytes, ending: bytes) -> bytes:
         """`blob`, with other bytes in its last array, which is raw."""
@@ -104,9 +118,7 @@ class ArchiveFormat:
         start = ARCHIVE_PREFIX.size + header_bytes
         arrays, sizes = {}, {}
         try:
-            reader = lzma.LZMADecompressor(**lzma_options("text"))
-            text = reader.decompress(body[ARCHIVE_PREFIX.size : start], MAX_HEADER_BYTES)
-            header = json.loads(text)
+            header = read_header(body[ARCHIVE_PREFIX.size : start])
             for name, codec, dtype, shape, size in header["arrays"]:
                 stored = body[start : start + size]
                 arrays[name] = unpack_array(stored, codec, np.dtype(dtype), shape)

@@ -1,27 +1,24 @@
 """Finished runs of one recipe, and their table."""
 
+import hashlib
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from bese.columns import markdown_table
 from bese.errors import BeseError
-from bese.text_files import read_text_file
+from bese.files import write_atomic
 from model.settings import Settings
-from model.submit.script import stated_settings
+from model.submit.recipe import settings_of
+from model.submit.script import script_settings, script_with
 from model.submit.statistics import summarize
 from model.submit.tracks import track_of
 from model.train.folder import RunFolder
+from model.train.identity import binding
 from model.train.result import RunResult
 
-
-def find_run_folders(path: Path) -> list[RunFolder]:
-    """`path` if it is a run, else the runs directly inside it."""
-    inside = sorted(path.iterdir()) if path.is_dir() else []
-    folders = [folder for each in [path, *inside] if (folder := RunFolder(each)).config.is_file()]
-    if not folders:
-        raise BeseError(f"{path} holds no run. Name the --out folder of `train` or `sweep`.")
-    return folders[:1] if folders[0].path == path else folders
+SWEEP_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -31,19 +28,53 @@ class FinishedRun:
 
     @property
     def settings(self) -> Settings:
-        return stated_settings(read_text_file(self.folder.config), self.folder.config)
+        return settings_of(self.folder)
 
     @property
     def track(self) -> str:
         run = self.result
         amounts = run.bytes_total, run.train_seconds, run.eval_seconds
-        return track_of(run.official_validation and run.lossless, run.hardware, *amounts)
+        comparable = run.official_validation and run.lossless and not run.init_from
+        return track_of(comparable, run.hardware, *amounts)
 
 
 def read_finished(folder: RunFolder) -> FinishedRun:
     if not folder.result.exists():
         raise BeseError(f"{folder.path} is not finished. Resume it, or move it away.")
+    if not folder.is_finished():
+        raise folder.lost_model()
     return FinishedRun(folder, folder.saved_result())
+
+
+def own_settings(run: FinishedRun, shown: FinishedRun) -> Settings | None:
+    """The free settings that turn the shown run's script into this run's; None if none do."""
+    if run.result.code_sha256 == shown.result.code_sha256:
+        return {}
+    own, other = script_settings(run.folder.script), script_settings(shown.folder.script)
+    changes = {key: value for key, value in own.items() if other.get(key) != value}
+    script = None if binding(changes) else script_with(shown.folder.script.read_bytes(), changes)
+    fits = script and hashlib.sha256(script).hexdigest() == run.result.code_sha256
+    return changes if fits else None
+
+
+def require_one_recipe(runs: Sequence[FinishedRun]) -> None:
+    first = runs[0]
+    seeds: dict[int, Path] = {}
+    expected = first.settings
+    for run in runs:
+        pair = f"{first.folder.path} and {run.folder.path}"
+        for key, value in binding(run.settings).items():
+            if value != expected.get(key):
+                raise BeseError(
+                    f"{pair} have different configs: {key} is {expected.get(key)!r} and {value!r}. "
+                    "Name the runs of one sweep."
+                )
+        same_data = run.result.data_fingerprint == first.result.data_fingerprint
+        if not same_data or own_settings(run, first) is None:
+            what = "code" if same_data else "data"
+            raise BeseError(f"{pair} ran with different {what}. Name the runs of one sweep.")
+        if (other := seeds.setdefault(run.result.seed, run.folder.path)) != run.folder.path:
+            raise BeseError(f"{other} and {run.folder.path} have the same seed. Move one away.")
 
 
 def seed_table(runs: Sequence[FinishedRun]) -> str:
@@ -63,3 +94,18 @@ def seed_table(runs: Sequence[FinishedRun]) -> str:
             f"95% confidence interval (Student's t) {low:.5f} to {high:.5f}."
         )
     return f"{markdown_table(rows)}\n\nMean val_bpb {summary.mean:.5f}{mark}. {spread}\n"
+
+
+def save_sweep(out: Path, runs: Sequence[FinishedRun]) -> None:
+    summary = summarize(scores := [run.result.val_bpb for run in runs])
+    report = {
+        "version": SWEEP_VERSION,
+        "val_bpb": summary.mean,
+        "val_bpb_std": summary.std,
+        "val_bpb_ci95": summary.interval,
+        "lossless": all(run.result.lossless for run in runs),
+        "seeds": [run.result.seed for run in runs],
+        "seed_val_bpb": scores,
+    }
+    write_atomic(out / "sweep.json", json.dumps(report, indent=2) + "\n")
+    write_atomic(out / "sweep.md", seed_table(runs))

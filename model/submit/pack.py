@@ -19,11 +19,13 @@ from bese.errors import BeseError
 from bese.files import draft_folder
 from model.config import MAX_BYTES
 from model.export.modelfile import stored_tokenizer
-from model.submit.finished import FinishedRun, find_run_folders, read_finished
+from model.submit.finished import FinishedRun, own_settings, read_finished, require_one_recipe
 from model.submit.readme import submission_readme
+from model.submit.recipe import find_run_folders
 from model.submit.script import script_settings
 from model.submit.statistics import summarize
 from model.submit.tracks import NON_RECORD_TRACK, RECORD_TRACK
+from model.train.identity import binding
 
 
 @dataclass(frozen=True)
@@ -34,32 +36,13 @@ class Credits:
     blurb: str | None = None
 
 
-def require_one_recipe(runs: Sequence[FinishedRun]) -> None:
-    first = runs[0]
-    seeds: dict[int, Path] = {}
-    expected = first.settings
-    for run in runs:
-        pair = f"{first.folder.path} and {run.folder.path}"
-        for key, value in run.settings.items():
-            if value != expected.get(key):
-                raise BeseError(
-                    f"{pair} have different configs: {key} is {expected.get(key)!r} and {value!r}. "
-                    "Pack the runs of one sweep."
-                )
-        same_data = run.result.data_fingerprint == first.result.data_fingerprint
-        if not same_data or run.result.code_sha256 != first.result.code_sha256:
-            what = "code" if same_data else "data"
-            raise BeseError(f"{pair} ran with different {what}. Pack the runs of one sweep.")
-        if (other := seeds.setdefault(run.result.seed, run.folder.path)) != run.folder.path:
-            raise BeseError(f"{other} and {run.folder.path} have the same seed. Move one away.")
-
-
 def require_intact(run: FinishedRun) -> None:
     folder, result = run.folder, run.result
-    for path, digest in ((folder.script, result.code_sha256), (folder.model, result.model_sha256)):
-        if hashlib.sha256(path.read_bytes()).hexdigest() != digest:
-            raise BeseError(f"{path} is not the file that the run wrote. Restore it, or run again.")
-    if run.settings | script_settings(folder.script) != run.settings:
+    if hashlib.sha256(folder.script.read_bytes()).hexdigest() != result.code_sha256:
+        raise BeseError(
+            f"{folder.script} is not the file that the run wrote. Restore it, or run again."
+        )
+    if binding(run.settings | script_settings(folder.script)) != binding(run.settings):
         raise BeseError(
             f"{folder.config} differs from the config inside {folder.script}, so that script would "
             "not repeat the run. Run again with `bese-lm sweep` and the settings that you want."
@@ -121,7 +104,8 @@ def describe(runs: Sequence[FinishedRun], shown: FinishedRun, credits: Credits) 
                 "eval_seconds": round(result.eval_seconds, 8),
                 "log": f"train_seed{result.seed}.log",
             }
-            for result in results
+            | ({"settings": own} if (own := own_settings(run, shown)) else {})
+            for run, result in zip(runs, results, strict=True)
         },
         "bytes_total": shown.result.bytes_total,
         "bytes_code": shown.result.bytes_code,
@@ -140,7 +124,7 @@ def describe(runs: Sequence[FinishedRun], shown: FinishedRun, credits: Credits) 
         "model_seed": shown.result.seed,
         "model_sha256": shown.result.model_sha256,
         "bese_version": version("bese"),
-    }
+    } | ({"init_from": shown.result.init_from} if shown.result.init_from else {})
 
 
 def pack_runs(source: Path, out: Path, credits: Credits) -> dict[str, Any]:
@@ -150,7 +134,10 @@ def pack_runs(source: Path, out: Path, credits: Credits) -> dict[str, Any]:
     for flag, value in (("--author", credits.author), ("--github-id", credits.github_id)):
         if not value.strip():
             raise BeseError(f"{flag} is empty. The challenge asks for it.")
-    runs = [read_finished(folder) for folder in find_run_folders(source)]
+    folders = find_run_folders(source)
+    if len(points := dict.fromkeys(folder.path.parent for folder in folders)) > 1:
+        raise BeseError(f"{source} holds several sweeps. Pack one, such as {next(iter(points))}.")
+    runs = [read_finished(folder) for folder in folders]
     runs.sort(key=lambda run: run.result.seed)
     require_one_recipe(runs)
     for run in runs:

@@ -1,5 +1,6 @@
 """The README.md of a submission folder."""
 
+import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ By {author} ({github_id}). {blurb}
 - Data: {data}
 - Scored: {val_bytes:,} bytes in {val_tokens:,} tokens, with normalisation `{normalization}`.
   {scope}
-- Size: {bytes_code:,} bytes of code and {bytes_model:,} of model, {bytes_total:,} in all.
+- Size: {bytes_code:,} bytes of code and {bytes_model:,} of model, {bytes_total:,} in all.{remarks}
 
 ## Run it
 
@@ -55,8 +56,16 @@ def submission_readme(
     normalization = "challenge" if submission["normalization"] == "challenge" else "none"
     own_files = f"prepare --train TRAIN --val VAL --normalize {normalization}"
     fields = {k: markdown_text(v) if isinstance(v, str) else v for k, v in submission.items()}
+    remarks = [
+        f"Seed {seed} ran with {key} = {json.dumps(value)}, which does not change what is learned."
+        for seed, row in submission["seed_results"].items()
+        for key, value in row.get("settings", {}).items()
+    ]
+    if origin := submission.get("init_from"):
+        remarks.append(f"It starts from {origin}, so its training time is not the whole.")
     return TEMPLATE.format(
         **fields,
+        remarks="".join(f"\n- {markdown_text(remark)}" for remark in remarks),
         table=seed_table(runs),
         scope=f"This is {'' if official else 'not '}the challenge's full validation set.",
         tokenizer=tokenizer,

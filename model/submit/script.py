@@ -3,13 +3,14 @@
 import ast
 import base64
 import lzma
+import re
 import tomllib
 from contextlib import suppress
 from pathlib import Path
 
 from bese.errors import BeseError
 from model.config import Config
-from model.settings import Settings, apply_settings, flatten_config, format_config
+from model.settings import Settings, apply_settings, flatten_config, format_config, format_setting
 from model.submit.bundle import bundle
 from model.submit.sources import Import
 
@@ -53,14 +54,30 @@ def tokenizer_source(tokenizer: bytes) -> str:
     return f"import base64\n\nTOKENIZER = lzma.decompress(base64.b85decode(\n{lines}))\n"
 
 
+def in_quotes(text: str) -> str:
+    return text.replace("\\", "\\\\").replace('"""', '\\"\\"\\"')
+
+
 def embedded_config(config: Config) -> str:
     """The same for every seed, and wherever the data lies."""
     defaults = flatten_config(Config())
     portable = apply_settings(config, {key: defaults[key] for key in OF_ONE_RUN})
-    return format_config(portable).replace("\\", "\\\\").replace('"""', '\\"\\"\\"')
+    return in_quotes(format_config(portable))
 
 
-def stated_settings(text: str, source: Path) -> Settings:
+def script_with(script: bytes, settings: Settings) -> bytes | None:
+    """The script with these values in its CONFIG, or None if that lacks one of the settings."""
+    for key, value in settings.items():
+        title, _, name = key.partition(".")
+        table = rf'\nCONFIG = """\\\n(?:[^"\n].*\n|\n)*?\[{re.escape(title)}\]\n(?:\w.*\n)*?'
+        if not (found := re.search(rf"{table}({re.escape(name)} = .*\n)".encode(), script)):
+            return None
+        line = in_quotes(format_setting(name, value)).encode(errors="replace")
+        script = script[: found.start(1)] + line + script[found.end(1) :]
+    return script
+
+
+def stated_settings(text: str, source: Path, of_one_run: bool = False) -> Settings:
     """Unchecked, since an edited script may have settings and values that this package lacks."""
     try:
         tables = tomllib.loads(text).items()
@@ -68,7 +85,7 @@ def stated_settings(text: str, source: Path) -> Settings:
     except (tomllib.TOMLDecodeError, AttributeError) as error:
         raise BeseError(f"{source} holds no valid config: {error}. Restore it.") from None
     settings = flatten_config(Config()) | stated  # one that is newer takes its default
-    return {key: value for key, value in settings.items() if key not in OF_ONE_RUN}
+    return {key: value for key, value in settings.items() if of_one_run or key not in OF_ONE_RUN}
 
 
 def script_settings(script: Path) -> Settings:

@@ -14,6 +14,6 @@ def is_eight_h100s(hardware: str) -> bool:
 
 
 def track_of(comparable: bool, hardware: str, size: float, *seconds: float) -> str:
-    """A `comparable` score is lossless, and of the official validation set."""
+    """A `comparable` score is lossless, of the official validation set, and of one training."""
     fit = comparable and is_eight_h100s(hardware) and size <= MAX_BYTES
     return RECORD_TRACK if fit and max(seconds) <= MAX_SECONDS else NON_RECORD_TRACK

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import torch
 
 from model.export.budget import fit_model
+from model.train.kept import Trained
 from model.train.setup import Setup
-from model.train.training import Trained
 
 MOST_THREADS = 16  # a container may be allowed far fewer cores than it sees
 
@@ -39,12 +39,17 @@ def export_stage(setup: Setup, trained: Trained) -> Exported:
 
     def write() -> bytes:
         with keeper.after_training(), idle_cores(setup):
-            blob, step = fit_model(trained.model, export, setup.budget, trained.rounding())
+            rounding = None if export.method == "nearest" else trained.rounding()
+            blob, step = fit_model(trained.model, export, setup.budget, rounding)
             written = keeper.put(keeper.folder.model, blob)
         log.line(f"quantization_step:{step:.4f} qat_step:{setup.plan.step:.4f}")
         return written.read_bytes()
 
-    blob, kind = setup.world.on_first(write), f"int{export.bits}+{export.coder}"
+    return log_export(setup, setup.world.on_first(write))
+
+
+def log_export(setup: Setup, blob: bytes) -> Exported:
+    log, kind = setup.log, f"int{setup.config.export.bits}+{setup.config.export.coder}"
     exported = Exported(blob, hashlib.sha256(blob).hexdigest(), len(blob) + len(setup.script))
     log.line(f"Serialized model {kind}: {len(blob)} bytes")
     log.line(f"Code size: {len(setup.script)} bytes")

@@ -22,19 +22,10 @@ from model.settings import (
     format_config,
     read_config,
 )
+from model.train.identity import FREE_SETTINGS
 from model.train.result import RunResult
 
-# Settings that change how a run is carried out, not what it learns.
-FREE_SETTINGS = (
-    "data.",
-    "train.compile",
-    "train.threads",
-    "train.micro_batch_tokens",
-    "train.log_every",
-    "train.val_every",
-    "train.checkpoint_every",
-)
-# Settings that may still change while there is a checkpoint to export again.
+# Settings that may still change while a run has its weights and no model file that counts.
 AFTER_TRAINING = ("export.max", "export.coder", "eval.")
 
 
@@ -84,6 +75,10 @@ class RunFolder:
     def saved_config(self) -> Config:
         return apply_settings(Config(), read_config(self.config))
 
+    def saved_script(self) -> bytes:
+        """Empty if the folder was copied without it."""
+        return self.script.read_bytes() if self.script.is_file() else b""
+
     def saved_result(self) -> RunResult:
         content = read_json_object(self.result)
         if content.get("version") == 1:  # which left this to the log
@@ -109,20 +104,36 @@ class RunFolder:
     def logged(self, key: str) -> list[str]:
         return logged_values(self.log.read_text(encoding="utf-8", errors="replace"), key)
 
-    def add_start(self, start: Start, first: bool) -> list[Start]:
-        """Returns every start that has a part in this run."""
-        starts = []
-        if not first and self.starts.exists():
+    def saved_starts(self) -> list[Start]:
+        if self.starts.exists():
             try:
-                starts = [Start(**each) for each in read_json_object(self.starts)["starts"]]
+                return [Start(**each) for each in read_json_object(self.starts)["starts"]]
             except (KeyError, TypeError):
                 raise BeseError(f"{self.starts} is damaged. Delete it.") from None
-        elif not first and self.log.exists():  # version 1 left them to the log
-            kinds, codes = self.logged("hardware"), self.logged("sources_sha256")
-            starts = [Start(kind, code) for kind in kinds for code in codes]
-        starts.append(start)
+        if not self.log.exists():
+            return []
+        kinds, codes = self.logged("hardware"), self.logged("sources_sha256")  # as in version 1
+        return [Start(kind, code) for kind in kinds for code in codes]
+
+    def save_starts(self, starts: list[Start]) -> None:
         write_atomic(self.starts, json.dumps({"starts": [*map(asdict, starts)]}) + "\n")
+
+    def add_start(self, start: Start, first: bool) -> list[Start]:
+        """Returns every start that has a part in this run."""
+        starts = [start] if first else [*self.saved_starts(), start]
+        self.save_starts(starts)
         return starts
+
+    def has_weights(self) -> bool:
+        return self.checkpoint.exists() or self.weights.exists()
+
+    def lost_model(self) -> BeseError:
+        """For a run that has a result, and is not finished."""
+        state = "is not the file that the run wrote" if self.model.exists() else "is missing"
+        remedy = "Resume the run or its sweep, which exports it again with no training"
+        if not self.has_weights():
+            remedy = "The run kept no weights. Restore the file, or move the run away"
+        return BeseError(f"{self.model} {state}. {remedy}.")
 
     def admit(self, config: Config, fingerprint: str, resume: bool) -> bool:
         """Refuse a folder that holds anything but this very run. True if the run is finished."""
@@ -139,13 +150,18 @@ class RunFolder:
             )
         saved, asked = flatten_config(self.saved_config()), flatten_config(config)
         changed = [k for k in asked if saved[k] != asked[k] and not k.startswith(FREE_SETTINGS)]
-        finished = self.result.exists() and not (changed and self.checkpoint.exists())
+        finished = self.is_finished() and not (changed and self.checkpoint.exists())
         for key in changed:
             if finished or not key.startswith(AFTER_TRAINING):
+                again = key.startswith(("export.", "eval.")) and finished
                 raise BeseError(
                     f"{self.path} holds another run: its {key} is {saved[key]!r}, not "
                     f"{asked[key]!r}. Resume with the same settings, or choose another --out."
+                    + " `bese-lm export` changes that setting with no training."
+                    * again
                 )
+        if self.result.exists() and not (finished or self.has_weights()):
+            raise self.lost_model()
         if finished:
             self.require_data(self.saved_result().data_fingerprint, fingerprint)
         return finished
@@ -154,7 +170,7 @@ class RunFolder:
         if saved != fingerprint:
             raise BeseError(
                 f"{self.path} holds a run on other shards, or shards of another tokenizer. "
-                "Resume with the same --data, or choose another --out."
+                "Give the same --data, or choose another --out."
             )
 
     @contextmanager

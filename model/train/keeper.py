@@ -101,16 +101,32 @@ class Keeper:
         try:
             yield
         except (BeseError, OSError) as error:
-            safe = f"The trained weights are safe in {self.folder.checkpoint}"
+            folder = self.folder
+            kept = folder.weights if folder.weights.exists() else folder.checkpoint
+            safe = f"The trained weights are safe in {kept}"
             advice = self.advice(f"{safe}: add --resume to export them again.")
             raise BeseError(f"{sentence(error)} {advice}") from error
 
-    def finish(self, result: bytes, keep_checkpoint: bool) -> None:
+    def finish(self, result: bytes, weights: bytes, keep_checkpoint: bool) -> None:
+        """The weights take what room is left, so they never keep a run from finishing."""
         with self.after_training():
-            self.put_result(result, keep_checkpoint)
-        self.bring_home()
+            self.put_result(result)
+        waiting = self.spares.keys() - {self.folder.checkpoint}
+        kept = not waiting and self.keep(weights)
+        self.drop_checkpoint(keep_checkpoint)
+        try:
+            self.bring_home()
+        finally:
+            if not (kept or self.keep(weights) or self.set_aside(self.folder.weights, weights)):
+                self.log.line(f"warning: there is no room to keep {self.folder.weights.name}")
 
-    def put_result(self, result: bytes, keep_checkpoint: bool) -> None:
+    def keep(self, weights: bytes) -> bool:
+        with suppress(BeseError, OSError):
+            write_atomic(self.folder.weights, weights)
+            return True
+        return False
+
+    def put_result(self, result: bytes) -> None:
         """result.json enters the folder last, after the model file and the whole log."""
         folder, checkpoint = self.folder, self.folder.checkpoint
         if folder.log in self.log.flush():
@@ -120,13 +136,14 @@ class Keeper:
             self.put(folder.result, result)
         elif not self.set_aside(folder.result, result):
             raise BeseError(f"there is no room for {folder.result}.")
-        # The finished run is now on some disk, and its checkpoint's room is free to use.
-        if checkpoint.is_file() and (self.unsaved or not keep_checkpoint):
+
+    def drop_checkpoint(self, wanted: bool) -> None:
+        """The finished run is on some disk, so its checkpoint's room is free to use."""
+        checkpoint = self.folder.checkpoint
+        if checkpoint.is_file() and (self.unsaved or not wanted):
             checkpoint.unlink()
-        if checkpoint in self.spares and not keep_checkpoint:
+        if checkpoint in self.spares and not wanted:
             self.drop_spare(checkpoint)
-        if not keep_checkpoint:
-            folder.starts.unlink(missing_ok=True)
 
     def bring_home(self) -> None:
         """Move what waits into the folder."""

@@ -1,6 +1,5 @@
 """A copy of metrics.jsonl in Weights & Biases. Nothing that goes wrong there reaches the run."""
 
-import hashlib
 import os
 import sys
 from queue import SimpleQueue
@@ -11,6 +10,7 @@ from bese.errors import first_line
 from model.config import Config
 from model.settings import flatten_config
 from model.train.folder import RunFolder
+from model.train.identity import recipe_digest
 from model.train.runlog import Monitor
 
 PATIENCE_SECONDS = 60
@@ -26,8 +26,7 @@ class WandbMonitor(Monitor):
     def start(self, folder: RunFolder, config: Config) -> None:
         for row in folder.saved_metrics():  # a resumed run is mirrored from its beginning
             self.rows.put(row)
-        # The script is the same for every seed of one recipe, so its hash groups them.
-        recipe = hashlib.sha256(folder.script.read_bytes()).hexdigest()[:8]
+        recipe = recipe_digest(folder.script.read_bytes(), flatten_config(config))[:8]
         options = {
             "project": os.environ.get("WANDB_PROJECT", "bese"),
             "group": os.environ.get("WANDB_RUN_GROUP", f"recipe-{recipe}"),

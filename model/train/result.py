@@ -7,7 +7,7 @@ from typing import Any
 
 from bese.errors import BeseError
 
-RESULT_VERSION = 2  # version 1 has no `code_versions`
+RESULT_VERSION = 3  # 2 added `code_versions`, and 3 the last two
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,8 @@ class RunResult:
     model_sha256: str
     code_sha256: str
     code_versions: int  # more than 1 if the run was resumed with other code
+    init_from: str  # the run whose weights it started from, if any
+    recipe_sha256: str  # the same for all seeds of one recipe
 
     def to_json(self) -> str:
         return json.dumps({"version": RESULT_VERSION} | asdict(self), indent=2) + "\n"
@@ -47,6 +49,8 @@ class RunResult:
     def from_json(content: dict[str, Any], source: Path) -> "RunResult":
         if content.get("version") not in range(1, RESULT_VERSION + 1):
             raise BeseError(f"{source} is not a result that this bese reads. Upgrade bese.")
+        if content["version"] < 3:
+            content = content | {"init_from": "", "recipe_sha256": ""}
         for item in fields(RunResult):
             kinds = (int, float) if item.type is float else (item.type,)
             if type(content.get(item.name)) not in kinds:

@@ -3,17 +3,21 @@
 import hashlib
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 
 from bese.data.dataset import Dataset
 from model.config import Config
+from model.settings import flatten_config
 from model.train.exporting import Exported, export_stage
 from model.train.folder import RunFolder
+from model.train.identity import recipe_digest
+from model.train.kept import Trained, require_start
 from model.train.result import RunResult
 from model.train.runlog import Monitor, RunLog
-from model.train.scoring import Scores, score_stage
+from model.train.scoring import Scores, score_stage, score_unrounded
 from model.train.setup import Setup, set_up
 from model.train.startup import verify_shards
-from model.train.training import Trained, train_stage
+from model.train.training import train_stage
 from model.world import World
 
 
@@ -38,6 +42,7 @@ class Run:
         config, data, world = self.config, self.data, self.world
         finished = world.on_first(lambda: self.folder.admit(config, data.fingerprint, resume))
         if not finished:
+            world.on_first(lambda: require_start(config, data, self.folder))
             world.on_all(lambda: verify_shards(data, world))
         return finished
 
@@ -53,9 +58,10 @@ class Run:
             held.callback(self.log.close)
             trained = train_stage(setup, resume, held)
             exported = export_stage(setup, trained)
-            scores = score_stage(setup, trained, exported)
+            scores = score_stage(setup, trained, exported, score_unrounded(setup, trained))
             result = result_of(setup, trained, exported, scores).to_json().encode()
-            self.world.on_first(lambda: setup.keeper.finish(result, scores.too_slow))
+            weights = partial(trained.encode, self.data.fingerprint)
+            self.world.on_first(lambda: setup.keeper.finish(result, weights(), scores.too_slow))
 
 
 def result_of(setup: Setup, trained: Trained, exported: Exported, scores: Scores) -> RunResult:
@@ -88,4 +94,6 @@ def result_of(setup: Setup, trained: Trained, exported: Exported, scores: Scores
         model_sha256=exported.sha256,
         code_sha256=hashlib.sha256(setup.script).hexdigest(),
         code_versions=len({start.sources_sha256 for start in trained.starts}),
+        init_from=setup.config.train.init_from,
+        recipe_sha256=recipe_digest(setup.script, flatten_config(setup.config)),
     )

@@ -34,6 +34,11 @@ class PrintMonitor(Monitor):
         print(text, file=self.stream, flush=True)
 
 
+def quoted(text: str) -> str:
+    """A user's text on one line, in a form that passes for no `key:value` of the log."""
+    return json.dumps(text).replace(":", "\\u003a")
+
+
 def append_whole(path: Path, content: bytes | bytearray) -> None:
     """All of `content` or none, so that no line is left cut short."""
     size = path.stat().st_size if path.exists() else 0

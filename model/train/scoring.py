@@ -7,8 +7,8 @@ from model.config import MAX_SECONDS
 from model.evaluate.score import Score
 from model.export.modelfile import decode_model
 from model.train.exporting import Exported
+from model.train.kept import Trained
 from model.train.setup import Setup
-from model.train.training import Trained
 
 
 @dataclass(frozen=True)
@@ -24,10 +24,13 @@ class Scores:
         return self.seconds > MAX_SECONDS
 
 
-def score_stage(setup: Setup, trained: Trained, exported: Exported) -> Scores:
+def score_unrounded(setup: Setup, trained: Trained) -> Score:
+    return setup.scorer.plain(setup.predictor(trained.model))
+
+
+def score_stage(setup: Setup, trained: Trained, exported: Exported, pre_quant: Score) -> Scores:
     log, scorer, keeper = setup.log, setup.scorer, setup.keeper
     name = f"final_int{setup.config.export.bits}"
-    pre_quant = scorer.plain(setup.predictor(trained.model))
     log.validation(trained.steps, trained.seconds, pre_quant)
     log.final("final_pre_quant_exact", pre_quant)
 

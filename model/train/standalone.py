@@ -35,15 +35,16 @@ def run_script(script: Path, config_text: str, tokenizer: bytes) -> None:
     parser.add_argument("--out", type=Path, help="run folder (default: logs/<run id>)")
     parser.add_argument("--set", action="append", default=[], metavar="SECTION.KEY=VALUE")
     parser.add_argument("--resume", action="store_true")
+    parser.add_argument("--init-from", type=Path, metavar="RUN", help="start from its weights")
     parser.add_argument("--score", type=Path, metavar="MODEL_FILE", help="only score this file")
     flags = parser.parse_args()
-    if flags.score and (flags.set or flags.resume or flags.out):
+    if flags.score and (flags.set or flags.resume or flags.out or flags.init_from):
         parser.error("--score takes its settings from the model file. Give it only --data.")
     forgive_lost_output()
     try:
         with join_world() as world:
             settings = parse_config(config_text, script.name)
-            settings |= user_settings(flags.seed, flags.data, flags.set)
+            settings |= user_settings(flags.seed, flags.data, flags.set, flags.init_from)
             asked = apply_settings(Config(), settings)
             if not asked.data.path:
                 raise BeseError("no data is named. Give --data or DATA_PATH a folder of shards.")

@@ -1,26 +1,28 @@
 """The first stage of a run: from shards to averaged weights. It owns the clock."""
 
 import hashlib
-import re
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 
 from torch import Tensor
 
 from bese.errors import BeseError
-from model.export.gptq import CalibratedRounding, Calibration
+from model.export.gptq import Calibration
 from model.export.modelfile import TrainedModel
 from model.nn.ngram import NgramTable
 from model.train.calibration import CalibrationPlan
 from model.train.checkpoint import Checkpoint, decode_checkpoint
 from model.train.clock import Clock
 from model.train.folder import Start
+from model.train.identity import sources_digest
+from model.train.kept import Trained, read_kept, start_weights
 from model.train.loader import ShardLoader, TokenRing
 from model.train.loop import TrainingLoop, warm_up
 from model.train.ngrams import count_ngrams
+from model.train.runlog import quoted
 from model.train.schedule import Position, Schedule
 from model.train.setup import Setup
 from model.train.terminal import on_stop_signals
@@ -30,21 +32,14 @@ from model.world import enough_memory
 SIDE_WORK_SHARE = 0.05  # of the clock, at most, for counting n-grams and again for calibrating
 
 
-@dataclass(frozen=True)
-class Trained:
-    model: TrainedModel  # averaged, and not yet rounded
-    calibration: Calibration  # empty unless export needs it
-    steps: int
-    seconds: float
-    starts: list[Start]
-
-    def rounding(self) -> CalibratedRounding | None:
-        model, sums = self.model, self.calibration
-        return CalibratedRounding(model.weights, model.declared, sums) if sums else None
-
-
 def train_stage(setup: Setup, resume: bool, held: ExitStack) -> Trained:
     """`held` gets the claim on the run's folder, which must outlast this stage."""
+    folder, world = setup.keeper.folder, setup.world
+    if resume and world.on_first(lambda: folder.weights.exists() > folder.checkpoint.exists()):
+        kept = world.on_first(lambda: read_kept(folder, setup.config, setup.data))
+        starts = world.on_first(lambda: open_folder(setup, kept.steps, resume, held))
+        setup.log.line(f"redone: export and scoring, from {folder.weights.name}, with no training")
+        return replace(kept, starts=starts)
     with enough_memory("train.micro_batch_tokens"):
         training = Training(setup)
         training.learn(resume, held)
@@ -54,6 +49,17 @@ def train_stage(setup: Setup, resume: bool, held: ExitStack) -> Trained:
     if 0 < setup.config.train.max_seconds < at.seconds:
         log.line("warning: the machine stalled in a step, and the run is over its time cap")
     return training.so_far()
+
+
+def open_folder(setup: Setup, step: int, resume: bool, held: ExitStack) -> list[Start]:
+    script, folder, log = setup.script, setup.keeper.folder, setup.log
+    start = Start(setup.hardware, sources_digest(script))  # a resumed run may change settings
+    held.enter_context(folder.claim(setup.config, script, step, resume))
+    starts = folder.add_start(start, first=not step)
+    log.start()
+    log.line(f"code_sha256:{hashlib.sha256(script).hexdigest()}")
+    log.line(f"sources_sha256:{start.sources_sha256}")
+    return starts
 
 
 class Training:
@@ -73,14 +79,17 @@ class Training:
     def learn(self, resume: bool, held: ExitStack) -> None:
         config, world = self.config, self.world
         restored = resume and self.restore()
+        claim = partial(open_folder, self.setup, self.position.step, resume, held)
         if self.position.progress == 1:  # only export and scoring are left
-            self.starts = world.on_first(lambda: self.open_folder(resume, held))
+            self.starts = world.on_first(claim)
             return
+        if config.train.init_from and not restored:
+            self.start_from_other_run()
         at, schedule = self.position, Schedule(config.train)
         loader = ShardLoader(TokenRing(self.data.train), config, world)
         plan = CalibrationPlan(config, self.trainer.model, loader, world)
         start_clock = self.prepare_clock(loader, schedule, plan, must_fit=not restored)
-        self.starts = world.on_first(lambda: self.open_folder(resume, held))
+        self.starts = world.on_first(claim)
         signals: list[int] = []  # collected, so that the ranks stop together between two steps
         with on_stop_signals(signals.append):
             clock = start_clock()
@@ -153,17 +162,12 @@ class Training:
         self.log.line(f"resumed after step {self.position.step}")
         return True
 
-    def open_folder(self, resume: bool, held: ExitStack) -> list[Start]:
-        script, step = self.setup.script, self.position.step
-        # A resumed run may change some settings, so the code is also named without them.
-        sources = re.sub(rb'(?s)\nCONFIG = """.*?"""', b"", script, count=1)
-        start = Start(self.setup.hardware, hashlib.sha256(sources).hexdigest())
-        held.enter_context(self.folder.claim(self.config, script, step, resume))
-        starts = self.folder.add_start(start, first=not step)
-        self.log.start()
-        self.log.line(f"code_sha256:{hashlib.sha256(script).hexdigest()}")
-        self.log.line(f"sources_sha256:{start.sources_sha256}")
-        return starts
+    def start_from_other_run(self) -> None:
+        weights = self.world.on_first(lambda: start_weights(self.config, self.data))
+        for name, weight in self.trainer.weights.items():
+            weight.detach().copy_(weights[name])
+        self.log.line(f"init_from:{quoted(self.config.train.init_from)}")
+        self.log.line("warning: it starts from another run, so its training time is not the whole")
 
     def checkpoint(self) -> Checkpoint:
         """All ranks must call it."""

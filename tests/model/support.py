@@ -231,3 +231,25 @@ def one_at_a_time(predictor, stream, stride):
             tilted[after_pair[pair]] += predictor.model.scoring.tilt
         losses.append([-each.log_softmax(0)[stream[target]].item() for each in (logits, tilted)])
     return np.array(losses)
+
+
+def ended(status):
+    """What `spawn` returns, for a command that has ended already."""
+    return SimpleNamespace(poll=lambda: status, send_signal=lambda number: None)
+
+
+def files_in(folder):
+    return {path: path.read_bytes() for path in sorted(folder.rglob("*")) if path.is_file()}
+
+
+def packed_from(runs):
+    entry = runs.with_name(f"{runs.name}-entry")
+    bese_lm("pack", runs, "--out", entry, "--author", "Team A", "--github-id", "team-a").ok()
+    return entry
+
+
+def packed_and_checked(runs, *flags):
+    """Each rule's finding, and the last line's."""
+    report = json.loads(bese_lm("check", packed_from(runs), "--json", *flags).out)
+    findings = {rule["rule"]: f"{rule['status']} {rule['detail']}" for rule in report["rules"]}
+    return findings | {"passed": report["passed"], "leaderboard": report["leaderboard"]["detail"]}

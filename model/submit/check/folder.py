@@ -50,6 +50,13 @@ class Submission(ABC):
         sizes = {log.path.name: log.bytes_total for log in self.logs}
         return sizes | {"submission.json": self.entry.bytes_largest}
 
+    def code_differs(self, log: TrainLog, code: int) -> bool:
+        return log.bytes_code != code
+
+    def doubts(self) -> list[str]:
+        """What no rule fails, and yet keeps the files from vouching for the entry."""
+        return []
+
     def size_faults(self, code: int, model: int, *stated_code: int) -> list[str]:
         sizes = self.stated_sizes() | {"the size on disk": code + model}
         faults = [
@@ -57,7 +64,8 @@ class Submission(ABC):
             for source, size in sizes.items()
             if size and size > MAX_BYTES
         ]
-        if wrong := {*stated_code, *(log.bytes_code or code for log in self.logs)} - {code}:
+        logged = [log.bytes_code for log in self.logs if self.code_differs(log, code)]
+        if wrong := {*stated_code, *filter(None, logged)} - {code}:
             faults.append(f"the code has {code:,} bytes on disk, not the {max(wrong):,.0f} stated")
         return faults
 

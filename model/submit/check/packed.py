@@ -13,9 +13,10 @@ from model.export.modelfile import MODEL_FORMAT
 from model.submit.check.findings import Finding, unchecked, verdict
 from model.submit.check.folder import Submission, overtime
 from model.submit.check.logs import TrainLog
-from model.submit.script import STAMP
+from model.submit.script import STAMP, script_settings, script_with
 from model.submit.statistics import summarize
 from model.train.folder import logged_values
+from model.train.identity import FREE_SETTINGS, sources_digest
 
 
 def start_of(path: Path, size: int) -> bytes:
@@ -65,6 +66,16 @@ class PackedSubmission(Submission):
         missing = [seed for seed in self.seed_claims if seed not in self.by_seed]
         return [f"the log of seed {seed} is missing" for seed in missing] or super().missing_logs()
 
+    def script_of(self, log: TrainLog) -> bytes:
+        """As that seed ran it: it may have had free settings of its own."""
+        script = start_of(self.script, -1)
+        own = self.seed_claims.get(log.word("seed"), {}).get("settings")
+        free = isinstance(own, dict) and all(key.startswith(FREE_SETTINGS) for key in own)
+        return (script_with(script, own or {}) if free else None) or script
+
+    def code_differs(self, log: TrainLog, code: int) -> bool:
+        return log.bytes_code != code + len(self.script_of(log)) - len(start_of(self.script, -1))
+
     def size(self) -> Finding:
         code = sum(file.stat().st_size for file in self.path.glob("*.py"))
         model = self.model.stat().st_size if self.model.is_file() else 0
@@ -79,16 +90,24 @@ class PackedSubmission(Submission):
         if not self.logs:
             return unchecked("the logs carry no checksums")
         faults = []
-        for path, key, logs in (
-            (self.script, "code_sha256", self.logs),
-            (self.model, "model_sha256", [self.model_log] if self.model_log else []),
+        for path, key, logs, logged in (
+            (self.script, "code_sha256", self.logs, self.script_of),
+            (self.model, "model_sha256", [self.model_log] if self.model_log else [], None),
         ):
-            digest = hashlib.sha256(start_of(path, -1)).hexdigest()
-            if self.claims.get(key) != digest or any(log.word(key) != digest for log in logs):
+            content = start_of(path, -1)
+            stated = [(self.claims.get(key), content)]
+            stated += [(log.word(key), logged(log) if logged else content) for log in logs]
+            if any(digest != hashlib.sha256(file).hexdigest() for digest, file in stated):
                 faults.append(f"{path.name} does not have the logged checksum")
         mixed = [log for log in self.logs if len(logged_values(log.text, "sources_sha256")) > 1]
         faults += [f"{log.path.name} shows a run resumed with different code" for log in mixed]
-        return verdict(faults, "train_gpt.py and model.bin have the logged checksums")
+        sound = ["train_gpt.py and model.bin have the logged checksums", *self.doubts()]
+        return verdict(faults, "; ".join(sound))
+
+    def doubts(self) -> list[str]:
+        trained_by = {log.word("sources_sha256") for log in self.logs}
+        other = trained_by - {None, sources_digest(start_of(self.script, -1))}
+        return ["other code than train_gpt.py trained the weights that it exported"] * bool(other)
 
     def time(self) -> Finding:
         faults = []
@@ -97,6 +116,14 @@ class PackedSubmission(Submission):
             faults += overtime(log, min(own_cap, MAX_SECONDS))
             for what, seconds in (("training", log.train_seconds), ("scoring", log.eval_seconds)):
                 faults += [f"{log.path.name} has no time for {what}"] * (seconds is None)
+        with suppress(BeseError, OSError):  # other rules report a script that cannot be read
+            if script_settings(self.script)["train.init_from"]:
+                faults.append("train_gpt.py starts from another run's weights")
+        if warm := [log.path.name for log in self.logs if log.word("init_from")]:
+            faults.append(
+                f"by {', '.join(warm)}, training began from another run's weights "
+                "(--init-from), so its training time is not the whole"
+            )
         return self.times(faults)
 
     def compare_claims(self, score: float) -> Finding:

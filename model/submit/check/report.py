@@ -15,8 +15,8 @@ from model.submit.check.findings import Finding, unchecked
 from model.submit.check.folder import Submission
 from model.submit.check.foreign import ForeignSubmission
 from model.submit.check.model import ModelChecks, ScoringProgress, attempt, lossless
-from model.submit.check.origin import is_our_code
 from model.submit.check.packed import PackedSubmission, is_packed, start_of
+from model.submit.origin import is_our_code
 from model.submit.tracks import NON_RECORD_TRACK, is_eight_h100s
 from model.world import World
 
@@ -104,7 +104,7 @@ def leaderboard_fitness(
     """True, False, or None where the files do not say; and the reasons."""
     failed = any(finding.status == "FAIL" for finding in findings.values())
     skipped = [rule for rule, finding in findings.items() if finding.status == "SKIP"]
-    entry, against, unknown = folder.entry, ["a rule fails"] * failed, []
+    entry, against, unknown = folder.entry, ["a rule fails"] * failed, folder.doubts()
     counts = [abs(count / OFFICIAL_VAL_BYTES - 1) < 1e-3 for _, count in folder.implied_bytes()]
     if entry.official_validation is False or not all(counts):
         against.append("it is not scored on the challenge's full validation set")

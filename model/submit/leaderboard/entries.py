@@ -4,6 +4,7 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from statistics import mean, stdev
@@ -17,7 +18,9 @@ from model.submit.leaderboard.fields import (
     read_fields,
 )
 from model.submit.leaderboard.records import Entry, parse_entry, read_entry, standard_track
+from model.submit.recipe import recipe_of
 from model.submit.tracks import NON_RECORD_TRACK, RECORD_TRACK, track_of
+from model.train.folder import RunFolder
 from model.train.result import RESULT_VERSION
 
 SUBMISSION, RESULT = "submission.json", "result.json"
@@ -104,8 +107,8 @@ def read_run(path: Path) -> Entry:
     scores = {str(seed): entry.val_bpb} if entry.val_bpb and isinstance(seed, int) else {}
     stated = [as_number(fields.get(k)) for k in ("bytes_total", "train_seconds", "eval_seconds")]
     amounts = [math.inf if amount is None else amount for amount in stated]
-    comparable = bool(entry.official_validation and entry.lossless)
-    code = entry.code_sha256
+    comparable = bool(entry.official_validation and entry.lossless and not fields.get("init_from"))
+    code = as_text(fields.get("recipe_sha256")) or older_recipe(path) or entry.code_sha256
     return replace(
         entry,
         kind="run",
@@ -115,6 +118,14 @@ def read_run(path: Path) -> Entry:
         official_validation=bool(entry.official_validation),
         recipe=(code, fingerprint) if scores and code and fingerprint else None,
     )
+
+
+def older_recipe(result: Path) -> str | None:
+    """Of a result that does not state it, from the files beside it."""
+    folder = RunFolder(result.parent)
+    with suppress(BeseError, OSError):
+        return recipe_of(folder) if folder.script.is_file() else None
+    return None
 
 
 def is_evidence(run: Entry, submission: Entry) -> bool:

@@ -93,6 +93,7 @@ def parse_entry(path: Path, fields: Fields) -> Entry:
     size, largest, size_note = find_size(fields, list(seeds.values()))
     lossless, lossy_note = find_lossless(fields)
     track = as_text(fields.get("track")) or (fields.get("non_record_reason") and NON_RECORD_TRACK)
+    start_note = "it starts from another run's weights" if fields.get("init_from") else None
     return Entry(
         path=path,
         name=as_text(first(fields, NAME_KEYS)),
@@ -115,7 +116,7 @@ def parse_entry(path: Path, fields: Fields) -> Entry:
         data=as_text(fields.get("data")),
         code_sha256=as_text(fields.get("code_sha256")),
         bese_version=as_text(fields.get("bese_version")),
-        notes=tuple(note for note in (score_note, size_note, lossy_note) if note),
+        notes=tuple(note for note in (score_note, size_note, lossy_note, start_note) if note),
     )
 
 

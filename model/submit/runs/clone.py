@@ -5,9 +5,9 @@ import sys
 from pathlib import Path
 
 import bese
-import model
 from model.recipes import CONFIG_FOLDER
 
+MODEL_FOLDER = Path(__file__).parents[2]
 WARNED = "_BESE_WARNED_OF_CLONE"  # in the environment, so that the runs of a sweep stay silent
 
 
@@ -28,7 +28,7 @@ def differing_files(clone: Path) -> list[Path]:
     differing = []
     for name, in_use, pattern in (
         ("bese", Path(bese.__file__).parent, "*.py"),
-        ("model", Path(model.__file__).parent, "*.py"),
+        ("model", MODEL_FOLDER, "*.py"),
         ("configs", CONFIG_FOLDER, "*.toml"),
     ):
         ours, theirs = contents(in_use, pattern), contents(clone / name, pattern)
@@ -45,7 +45,7 @@ def warn_if_clone_differs() -> None:
         os.environ[WARNED] = "1"
         more = f" and {len(files) - 1} more" if files[1:] else ""
         print(
-            f"warning: this command runs the package in {Path(model.__file__).parents[1]}, not "
+            f"warning: this command runs the package in {MODEL_FOLDER.parent}, not "
             f"the clone in {clone}, which differs from it in {files[0]}{more}. "
             "To use the clone, run `pip install -e .` in it.",
             file=sys.stderr,

@@ -4,22 +4,22 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Generic, TypeVar
 
 import torch
 
 from bese.errors import BeseError
+from model.submit.runs.places import Place
 from model.train.terminal import on_stop_signals
 from model.world import World
 
-
-@dataclass(frozen=True)
-class Ending:
-    status: int
-    stop_signal: int  # the first that was passed on, or 0
+Job = TypeVar("Job")
+POLL_SECONDS = 0.05
 
 
 def under_torchrun() -> bool:
@@ -35,32 +35,76 @@ def count_ranks(asked: int | None) -> int:
 
 def as_flags(assignments: Sequence[str] = (), **options: object) -> list[str]:
     """What gives a command these options again."""
-    given = [(name, value) for name, value in options.items() if value is not None]
+    given = [(name.replace("_", "-"), v) for name, v in options.items() if v is not None]
     flags = [f"--{name}" + f"={v}" * (v is not True) for name, v in given if v is not False]
     return flags + [f"--set={each}" for each in assignments]
 
 
-def launch(arguments: Sequence[str], ranks: int) -> Ending:
-    """Waits for the command, and passes stop signals on to it."""
+def spawn(arguments: Sequence[str], ranks: int, place: Place, quiet: bool) -> subprocess.Popen:
     launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
-    child = subprocess.Popen(
+    return subprocess.Popen(
         [sys.executable, *launcher * (ranks > 1), "-m", "model.cli", *arguments],
         # With the working folder on the path, a user's own model.py would hide our package.
-        env=os.environ | {"PYTHONSAFEPATH": "1"},
+        env=os.environ | {"PYTHONSAFEPATH": "1"} | place,
+        stdout=subprocess.DEVNULL if quiet else None,
         # torchrun heeds SIGHUP even under nohup, and stops waiting for its ranks when a signal
         # is repeated, as a hang-up's is. So it gets none from the terminal, and each once from us.
         start_new_session=ranks > 1,
     )
-    passed: list[int] = []
 
-    def pass_on(number: int) -> None:
-        if number not in passed:
-            passed.append(number)
+
+class Launcher(Generic[Job]):
+    """Runs one command in each place. Where there are several, only their errors are shown."""
+
+    def __init__(self, ranks: int, places: Sequence[Place] = ({},)) -> None:
+        self.ranks, self.places = ranks, places
+        self.running: dict[int, tuple[Job, subprocess.Popen]] = {}  # by place
+        self.signals: list[int] = []
+
+    @contextmanager
+    def passing_signals(self) -> Iterator[None]:
+        """Stop signals go to the commands, and none of these outlives the block."""
+
+        def pass_on(number: int) -> None:
+            if number not in self.signals:
+                self.signals.append(number)
+                for _, child in [*self.running.values()]:
+                    child.send_signal(number)
+
+        with on_stop_signals(pass_on, signal.SIGQUIT):
+            try:
+                yield
+            finally:
+                while self.running:
+                    self.wait()
+
+    def has_room(self) -> bool:
+        return len(self.running) < len(self.places) and not self.signals
+
+    def start(self, job: Job, arguments: Sequence[str]) -> None:
+        free = min({*range(len(self.places))} - self.running.keys())
+        child = spawn(arguments, self.ranks, self.places[free], quiet=len(self.places) > 1)
+        self.running[free] = job, child
+        for number in self.signals:  # which came while it was being started
             child.send_signal(number)
 
-    with on_stop_signals(pass_on, signal.SIGQUIT):
-        status = child.wait()
-    return Ending(status, passed[0] if passed else 0)
+    def wait(self) -> tuple[Job, int]:
+        """The next job to end, and its status."""
+        while True:
+            for place, (job, child) in self.running.items():
+                if (status := child.poll()) is not None:
+                    del self.running[place]
+                    return job, status
+            time.sleep(POLL_SECONDS)
+
+
+def run_on_ranks(command: str, arguments: Sequence[str], ranks: int) -> None:
+    launcher: Launcher[str] = Launcher(ranks)
+    with launcher.passing_signals():
+        launcher.start(command, [command, *arguments])
+        _, status = launcher.wait()
+    if status:
+        raise BeseError(f"{command} stopped with status {status}, for the reason above.")
 
 
 def verdict_on_ranks(command: str, arguments: Sequence[str], ranks: int) -> int:
@@ -70,9 +114,7 @@ def verdict_on_ranks(command: str, arguments: Sequence[str], ranks: int) -> int:
     """
     with TemporaryDirectory() as scratch:
         file = Path(scratch, "status")
-        ending = launch([command, f"--status-file={file}", *arguments], ranks)
-        if ending.status:
-            raise BeseError(f"{command} stopped with status {ending.status}, for the reason above.")
+        run_on_ranks(command, [f"--status-file={file}", *arguments], ranks)
         return int(file.read_text())
 
 

@@ -78,13 +78,15 @@ def train(tiny, disk):
     return lambda *flags: bese_lm("train", *tiny, "--out", disk.folder, *flags)
 
 
-def assert_finished(disk, run):
+def assert_finished(disk, run, no_room=False):
     """As if the disk had never been full."""
     folder, entry = disk.folder, disk.folder.with_name("entry")
-    assert {path.name for path in folder.iterdir()} == {path.name for path in run.iterdir()}
+    places = [*folder.iterdir(), *disk.spare.glob("*/weights.bin")]
+    lost = {path.name for path in run.iterdir()} ^ {path.name for path in places}
+    assert lost == ({"weights.bin"} if no_room else set())
     assert model_of(folder) == model_of(run)
     assert result_of(folder)["hardware"] == result_of(run)["hardware"]
-    assert not list(disk.spare.glob("*/*"))
+    assert {path.name for path in disk.spare.glob("*/*")} <= {"weights.bin"}
     bese_lm("pack", folder, "--out", entry, *CREDITS).ok()
 
 
@@ -107,7 +109,8 @@ def test_with_room_for_no_checkpoint_the_run_finishes(train, disk, run, spare):
         "8",
         "12",
     ]
-    assert_finished(disk, run)
+    assert ("weights.bin waits for room" if spare else "no room to keep weights.bin") in output
+    assert_finished(disk, run, no_room=not spare)
 
 
 def test_lines_wait_for_room_and_the_logs_end_whole(train, disk, run):
@@ -203,7 +206,7 @@ def test_signals_do_not_stop_finished_training_that_no_file_holds(train, disk, r
     disk.leave(60_000, at=1)
     disk.stop(at=12)
     assert "signals will not stop the run" in train().ok().out
-    assert_finished(disk, run)
+    assert_finished(disk, run, no_room=True)
 
 
 @pytest.mark.parametrize("spare", [False, True])

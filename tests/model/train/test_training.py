@@ -40,6 +40,8 @@ def test_the_run_folder_and_its_log_lines(run):
         "model.bin",
         "result.json",
         "train_gpt.py",
+        "starts.json",
+        "weights.bin",
     }
     assert {path.name for path in run.iterdir()} == names
     result, log = result_of(run), (run / "train.log").read_text()

@@ -9,10 +9,9 @@ import torch
 import bese
 from model.evaluate.predictor import Predictor
 from model.evaluate.score import Scorer
-from model.submit.runs.launch import Ending
 from model.world import World
 from tests.commands import bese_lm
-from tests.model.support import CPU, finish, random_predictor, random_tokens, torchrun
+from tests.model.support import CPU, ended, finish, random_predictor, random_tokens, torchrun
 
 
 @pytest.fixture
@@ -210,12 +209,12 @@ def test_check_starts_its_own_ranks_and_gives_their_status(entry, corpus, capfd,
 def test_check_takes_a_rank_a_gpu_only_to_score_and_reports_a_crash(packed, corpus, monkeypatch):
     started = []
 
-    def crash(arguments, ranks):
+    def crash(arguments, ranks, place, quiet):
         started.append(ranks)
-        return Ending(9, 0)
+        return ended(9)
 
     monkeypatch.setattr("torch.cuda.device_count", lambda: 8)
-    monkeypatch.setattr("model.submit.runs.launch.launch", crash)
+    monkeypatch.setattr("model.submit.runs.launch.spawn", crash)
     bese_lm("check", packed).ok()
     bese_lm("check", packed, "--data", corpus / "shards", "--nproc-per-node", 1).ok()
     bese_lm("check", packed, "--data", corpus / "absent").refused("absent")

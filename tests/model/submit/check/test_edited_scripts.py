@@ -7,7 +7,7 @@ import tarfile
 
 import pytest
 
-from model.submit.check.origin import is_our_code
+from model.submit.origin import is_our_code
 from model.submit.script import build_script
 from tests.commands import bese_lm
 from tests.model.support import STORED, finish, result_of, start, tiny_config

@@ -6,10 +6,9 @@ import time
 import pytest
 
 from model.evaluate.score import Scorer
-from model.submit.runs.launch import Ending
 from model.train.caps import broken_caps
 from tests.commands import bese_lm
-from tests.model.support import before_step, result_of, sets, tiny_config
+from tests.model.support import before_step, ended, result_of, sets, tiny_config
 
 pytestmark = pytest.mark.slow
 
@@ -35,13 +34,13 @@ class Bench:
     def __init__(self, tiny, root, monkeypatch):
         self.flags, self.out = tiny, root / "sweep"
         self.now, self.seed, self.outputs = 0.0, 0, {}
-        monkeypatch.setattr("model.submit.runs.sweep.launch", self.launch)
+        monkeypatch.setattr("model.submit.runs.launch.spawn", self.launch)
         monkeypatch.setattr(time, "perf_counter", lambda: self.now)
 
-    def launch(self, arguments, ranks):
+    def launch(self, arguments, ranks, place, quiet):
         self.seed = int(re.search(r"--seed=(\d+)", " ".join(arguments))[1])
         self.outputs[self.seed] = bese_lm(*arguments).ok().out
-        return Ending(0, 0)
+        return ended(0)
 
     def wait(self, seconds):
         self.now += seconds
@@ -56,6 +55,10 @@ class Bench:
             for name in names.split(", "):
                 shutil.move(self.out / name, self.out.parent)
         advised = sets(*re.findall(r"--set (\S+=\d+)", stopped.err))
+        if "bese-lm export" in stopped.err:
+            self.seed, new = 0, self.out.with_name("new")
+            bese_lm("export", self.out, "--out", new, *flags, *advised).ok()
+            self.out = new
         self.sweep("--stop-on-cap", *flags, *advised).ok()
         entry = self.out.with_name("entry")
         bese_lm("pack", self.out, "--out", entry, "--author", "A", "--github-id", "a").ok()
@@ -99,7 +102,7 @@ def test_a_seed_that_scored_too_slowly_is_scored_again_with_no_training(
     stopped = bench.sweep("--stop-on-cap")
     stopped.refused(f"seed {slow_seed}", "scoring takes 700.000 s", "eval.stride", "no training")
     bench.follow(stopped, *sets("eval.stride=16"))
-    assert "train_loss" not in bench.outputs[slow_seed]
+    assert list(bench.outputs) == [2, 3][slow_seed - 1 :]
 
 
 def test_a_recipe_that_allows_too_many_bytes_gets_the_challenges_cap(bench, run, monkeypatch):
@@ -109,6 +112,7 @@ def test_a_recipe_that_allows_too_many_bytes_gets_the_challenges_cap(bench, run,
     size = result_of(bench.out / "seed1")["bytes_total"]
     stopped.refused("seed 1", f"size is {size:,} bytes, over the cap of {cap:,}")
     bench.follow(stopped)
+    assert list(bench.outputs) == [2, 3]
 
 
 def test_without_the_flag_a_sweep_goes_past_a_broken_cap(bench, monkeypatch):

@@ -1,0 +1,131 @@
+"""`bese-lm sweep`, `export`, `compare` and `plot`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from bese.cli.shared import AsJson, printable
+from model.cli.options import Assignments, ConfigName, DataFolder, InitFrom, Ranks, Wandb
+from model.settings import parse_assignments
+from model.submit.runs.clone import warn_if_clone_differs
+from model.train.terminal import forgive_lost_output
+
+
+def sweep(
+    out: Annotated[Path, Option(metavar="DIR", help="Gets a folder for each seed.")],
+    seeds: Annotated[str, Option(metavar="N,N,...")] = "1337,42,314",
+    vary: Annotated[
+        list[str] | None,
+        Option(metavar="SECTION.KEY=A,B", help="Try each of these values. May be repeated."),
+    ] = None,
+    config: ConfigName = None,
+    data: DataFolder = None,
+    assignments: Assignments = None,
+    init_from: InitFrom = None,
+    nproc_per_node: Ranks = None,
+    jobs: Annotated[
+        int | None,
+        Option(
+            metavar="N",
+            min=1,
+            max=1024,
+            help="Runs at once. With --vary: all that fit.",
+        ),
+    ] = None,
+    resume: Annotated[bool, Option("--resume", help="A sweep always resumes.")] = True,
+    wandb: Wandb = False,
+    stop_on_cap: Annotated[
+        bool, Option("--stop-on-cap", help="Stop at the first seed that breaks a cap.")
+    ] = False,
+) -> None:
+    """Train each seed that is not finished yet, and print and save their table."""
+    from model.submit.finished import seed_table
+    from model.submit.runs.grid import plan_grid, save_ranking
+    from model.submit.runs.launch import count_ranks
+    from model.submit.runs.scheduler import Scheduler
+    from model.submit.runs.sweep import Sweep, parse_seeds
+
+    forgive_lost_output()
+    warn_if_clone_differs()
+    paths = {"data.path": data, "train.init_from": init_from}
+    sets = [*(assignments or []), *(f"{key}={path}" for key, path in paths.items() if path)]
+    if vary:
+        sweeps = plan_grid(out, config, sets, vary, stop_on_cap)
+    else:
+        sweeps, jobs = [Sweep(out, config, sets, stop_on_cap)], jobs or 1
+    numbers = parse_seeds(seeds)
+    scheduler = Scheduler(sweeps, numbers, lambda line: print(printable(line), flush=True))
+    scheduler.run(count_ranks(nproc_per_node), jobs, wandb)
+    if whole := [each for each in sweeps if each not in scheduler.failures]:
+        table = save_ranking(out, whole, numbers) if vary else seed_table(whole[0].save(numbers))
+        print("\n" + table, end="")
+    for failure in scheduler.failures.values():
+        raise failure
+
+
+def export(
+    source: Annotated[Path, Argument(metavar="RUN|SWEEP", help="It stays as it is.")],
+    out: Annotated[Path, Option(metavar="DIR", help="The new run, or the new sweep.")],
+    assignments: Assignments = None,
+    data: Annotated[
+        Path | None, Option(metavar="DIR", help="The run's shards, if they have moved.")
+    ] = None,
+    nproc_per_node: Ranks = None,
+) -> None:
+    """Export and score again with other export or eval settings, with no training."""
+    from model.submit.runs.launch import as_flags, count_ranks, run_on_ranks
+    from model.submit.runs.reexport import export_runs, require_after_training
+    from model.train.runlog import PrintMonitor
+    from model.world import join_world
+
+    forgive_lost_output()
+    warn_if_clone_differs()
+    settings, ranks = parse_assignments(assignments or []), count_ranks(nproc_per_node)
+    require_after_training(settings)
+    if ranks > 1:
+        flags = as_flags(assignments or [], out=out, data=data)
+        run_on_ranks("export", [*flags, str(source.absolute())], ranks)
+        return
+    with join_world() as world:
+        for table in export_runs(source, out, settings, data, world, [PrintMonitor()]):
+            if world.rank == 0:
+                print("\n" + table, end="")
+
+
+def compare(
+    paths: Annotated[
+        list[Path], Argument(metavar="A B [C...]", help="Runs or sweeps, or the folder of a grid.")
+    ],
+    picture: Annotated[
+        Path | None, Option("--plot", metavar="FILE", help="Also draw them, as `plot` does.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Whether B scores better than A, by how much, and why."""
+    from model.submit.runs.compare import compare_sides, open_sides
+    from model.submit.runs.verdict import describe_comparison
+
+    first, *further = reports = compare_sides(open_sides(paths))
+    if picture:
+        from model.submit.runs.plot import plot_runs
+
+        plot_runs(paths, picture)
+    if as_json:
+        print(json.dumps(first | {"further": further}, indent=2))
+        return
+    print("\n\n\n".join(map(describe_comparison, reports)))
+    if picture:
+        print(f"wrote {picture}")
+
+
+def plot(
+    paths: Annotated[list[Path], Argument(metavar="DIR...", help="Runs, sweeps or grids.")],
+    out: Annotated[Path, Option(metavar="FILE", help=".png, .svg or .pdf")] = Path("plot.png"),
+) -> None:
+    """Draw each recipe's loss and bits per byte, its final scores, and where its bytes go."""
+    from model.submit.runs.plot import plot_runs
+
+    plot_runs(paths, out)
+    print(f"wrote {out}")

@@ -1,0 +1,49 @@
+"""Which definitions differ between two runs' scripts. Neither is run."""
+
+import ast
+import re
+from bisect import bisect
+from collections import defaultdict
+from contextlib import suppress
+
+from model.train.folder import RunFolder
+
+SECTION = re.compile(rb"# =+ (\S+)")
+
+
+def definitions(script: bytes) -> dict[str, list[str]]:
+    """Each function, method and constant by its full name, without comments or layout."""
+    lines = enumerate(script.splitlines(), 1)
+    heads = [(n, found[1].decode()) for n, line in lines if (found := SECTION.fullmatch(line))]
+    starts, modules = [n for n, _ in heads], ["script", *(name for _, name in heads)]
+    found_in = defaultdict(list)
+
+    def note(owner: str, node: ast.stmt) -> None:
+        match node:
+            case ast.ClassDef(name=name, body=body):
+                node.body = []
+                for inner in body:
+                    note(f"{owner}.{name}", inner)
+                owner = f"{owner}.{name}"
+            case ast.Assign(targets=[ast.Name("CONFIG")]) | ast.Import() | ast.ImportFrom():
+                return
+            case ast.Assign(targets=[ast.Name("TOKENIZER")]):
+                owner = "the tokenizer"
+            case ast.FunctionDef(name=name) | ast.Assign(targets=[ast.Name(name)]):
+                owner = f"{owner}.{name}"
+            case ast.AnnAssign(target=ast.Name(name)):
+                owner = f"{owner}.{name}"
+        found_in[owner].append(ast.dump(node))
+
+    for node in ast.parse(script).body:
+        note(modules[bisect(starts, node.lineno)], node)
+    return found_in
+
+
+def code_changes(first: RunFolder, second: RunFolder) -> list[str]:
+    """Without two readable scripts, only the logged digests can tell that something differs."""
+    with suppress(OSError, SyntaxError, ValueError):
+        before, after = (definitions(folder.script.read_bytes()) for folder in (first, second))
+        return [name for name in {**before, **after} if before[name] != after[name]]
+    digests = [{start.sources_sha256 for start in run.saved_starts()} for run in (first, second)]
+    return ["something, but a script cannot be read"] * (digests[0] != digests[1])

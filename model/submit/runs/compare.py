@@ -1,0 +1,154 @@
+"""Whether one recipe scores better than another, by how much, and at which stage."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from bese.errors import BeseError
+from model.submit.finished import FinishedRun, read_finished, require_one_recipe
+from model.submit.recipe import Recipe, find_recipes, find_run_folders
+from model.submit.runs.changes import code_changes
+from model.submit.statistics import Difference, difference, holm, seeds_needed
+from model.train.folder import RunFolder
+from model.train.result import RunResult
+
+SIGNIFICANCE = 0.05
+# The three add up to the final score.
+STAGES: dict[str, Callable[[RunResult], float]] = {
+    "training": lambda run: run.pre_quant_val_bpb,
+    "export": lambda run: run.roundtrip_val_bpb - run.pre_quant_val_bpb,
+    "scoring": lambda run: run.val_bpb - run.roundtrip_val_bpb,
+}
+
+
+@dataclass(frozen=True)
+class Side:
+    name: str
+    runs: Sequence[FinishedRun]
+    unfinished: Sequence[RunFolder] = ()
+
+    def by_seed(self, figure: str) -> dict[int, float]:
+        return {run.result.seed: getattr(run.result, figure) for run in self.runs}
+
+    def at(self, stage: str) -> dict[int, float]:
+        return {run.result.seed: STAGES[stage](run.result) for run in self.runs}
+
+    def mean(self, figure: str) -> float:
+        return fmean(self.by_seed(figure).values())
+
+    @property
+    def lossless(self) -> bool:
+        return all(run.result.lossless for run in self.runs)
+
+    @property
+    def mark(self) -> str:
+        return "" if self.lossless else " lossy"
+
+    @property
+    def step_ms(self) -> float:
+        """All of the training clock, over the steps."""
+        return 1000 * self.mean("train_seconds") / self.mean("steps")
+
+    @property
+    def bytes_total(self) -> int:
+        return max(run.result.bytes_total for run in self.runs)
+
+    def figures(self) -> dict[str, Any]:
+        means = ("val_bpb", "pre_quant_val_bpb", "roundtrip_val_bpb", "steps", "eval_seconds")
+        return {
+            "name": self.name,
+            "seeds": sorted(self.by_seed("seed")),
+            **{figure: self.mean(figure) for figure in means},
+            "step_ms": self.step_ms,
+            "bytes_total": self.bytes_total,
+            "lossless": self.lossless,
+        }
+
+
+def open_side(folders: list[RunFolder]) -> Side:
+    """Unfinished runs are left out, unless there are no others."""
+    finished = [folder for folder in folders if folder.is_finished()]
+    runs = [read_finished(folder) for folder in finished or folders]
+    require_one_recipe(runs)
+    return Side(Recipe("", folders).name, runs, [f for f in folders if f not in finished])
+
+
+def open_sides(paths: Sequence[Path]) -> list[Side]:
+    """Each path is a run, a sweep or a grid. One alone may hold any mix of recipes."""
+    if len(paths) > 1:
+        runs = [groupby(find_run_folders(path), lambda run: run.path.parent) for path in paths]
+        return [open_side([*sweep]) for sweeps in runs for _, sweep in sweeps]
+    if len(recipes := find_recipes(paths[0])) < 2:
+        raise BeseError(f"{paths[0]} holds one recipe. Name another to compare it with.")
+    return [open_side(recipe.runs) for recipe in recipes]
+
+
+def bpb_difference(first: Side, second: Side) -> Difference:
+    one, other = first.runs[0], second.runs[0]
+    texts = [(run.result.val_text_id, run.result.val_bytes) for run in (one, other)]
+    if texts[0] != texts[1]:
+        raise BeseError(
+            f"{one.folder.path} and {other.folder.path} were scored on different validation texts "
+            f"({texts[0][1]:,} and {texts[1][1]:,} bytes). Score both on one with `bese-lm eval`."
+        )
+    return difference(first.by_seed("val_bpb"), second.by_seed("val_bpb"))
+
+
+def remarks(first: Side, second: Side, found: Difference) -> list[str]:
+    one, other = first.runs[0].result, second.runs[0].result
+    sides = first, second
+    notes = [f"{run.path} is not finished, and is left out" for s in sides for run in s.unfinished]
+    if found.paired and (alone := first.by_seed("seed").keys() ^ second.by_seed("seed").keys()):
+        notes.append(f"with no partner, and left out: seed {', '.join(map(str, sorted(alone)))}")
+    if one.data_fingerprint != other.data_fingerprint:
+        notes.append("they trained on different shards")
+    if len(kinds := {run.result.hardware: 0 for side in sides for run in side.runs}) > 1:
+        notes.append(f"the hardware differs: {' and '.join(kinds)}")
+    for side in sides:
+        if not side.lossless:
+            notes.append(f"{side.name} is lossy, so its score is too low beside a lossless one")
+        if side.runs[0].result.init_from:
+            notes.append(f"{side.name} starts from another run's weights")
+    return notes
+
+
+def estimate(found: Difference) -> dict[str, float | None]:
+    figures = {"low": found.low, "high": found.high, "p_value": found.p_value}
+    return {"difference_bpb": found.mean} | figures
+
+
+def compare_sides(sides: Sequence[Side]) -> list[dict[str, Any]]:
+    """Each of the others against the first, as `--json` prints them."""
+    first, *others = sides
+    differences = [bpb_difference(first, other) for other in others]
+    reports = []
+    for second, found, p in zip(
+        others, differences, holm([each.p_value for each in differences]), strict=True
+    ):
+        shown = p is not None and p < SIGNIFICANCE
+        before, after = first.runs[0].settings, second.runs[0].settings
+        stages = {s: estimate(difference(first.at(s), second.at(s))) for s in STAGES}
+        reports.append(
+            estimate(found)
+            | {
+                "paired": found.paired,
+                "p_adjusted": p,
+                "verdict": ("better" if found.mean < 0 else "worse") if shown else "not shown",
+                "seeds_needed": None if shown else seeds_needed(found, SIGNIFICANCE / len(others)),
+                "stages": stages,
+                "settings": {
+                    key: [before.get(key), after.get(key)]
+                    for key in before | after
+                    if before.get(key) != after.get(key)
+                },
+                "code": code_changes(first.runs[0].folder, second.runs[0].folder),
+                "notes": remarks(first, second, found),
+                "lossless": first.lossless and second.lossless,
+                "a": first.figures(),
+                "b": second.figures(),
+            }
+        )
+    return reports

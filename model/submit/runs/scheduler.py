@@ -1,0 +1,100 @@
+"""Getting the seeds of some sweeps finished, each in processes of its own."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from bese.errors import BeseError
+from model.submit.runs.launch import Launcher
+from model.submit.runs.places import share_machine
+from model.submit.runs.sweep import Sweep
+
+
+class Job(NamedTuple):
+    sweep: Sweep
+    seed: int
+
+    def shares_training(self, other: "Job") -> bool:
+        return self.seed == other.seed and self.sweep.training == other.sweep.training
+
+
+class Scheduler:
+    """A sweep ends at its first seed that fails. The other sweeps go on."""
+
+    def __init__(
+        self, sweeps: Sequence[Sweep], seeds: Sequence[int], say: Callable[[str], None]
+    ) -> None:
+        self.sweeps, self.say = sweeps, say
+        # Seed by seed, so that runs which will be paired go side by side.
+        jobs = [Job(sweep, seed) for seed in seeds for sweep in sweeps]
+        # Every folder is looked at first, so that a clash does not wait for hours of training.
+        self.finished = [job for job in jobs if job.sweep.admit(job.seed)]
+        self.waiting = [job for job in jobs if job not in self.finished]
+        self.failures: dict[Sweep, BeseError] = {}
+
+    def run(self, ranks: int, at_once: int | None, wandb: bool) -> None:
+        threads = [sweep.config.train.threads for sweep in self.sweeps]
+        launcher: Launcher[Job] = Launcher(ranks, share_machine(ranks, threads, at_once))
+        self.report_finished()
+        if (together := min(len(launcher.places), len(self.waiting))) > 1:
+            self.say(f"{together} runs go at once. Each has its lines in its own train.log.")
+        with launcher.passing_signals():
+            while launcher.running or (self.waiting and not launcher.signals):
+                job = self.next_job(launcher) if launcher.has_room() else None
+                if job:
+                    self.start(job, launcher, wandb)
+                elif launcher.running:
+                    self.settle(*launcher.wait())
+        if launcher.signals and self.failures:
+            raise [*self.failures.values()][-1]
+        if launcher.signals:  # it came too late to stop the runs
+            last = self.finished[-1] if self.finished else None
+            after = f" after {last.sweep.name(last.seed)}" if last else ""
+            raise BeseError(
+                f"signal {launcher.signals[0]} stopped the sweep{after}. "
+                "The same command goes on from there."
+            )
+
+    def report_finished(self) -> None:
+        for job in self.finished:
+            job.sweep.require_caps(job.seed)
+        for sweep in dict.fromkeys(job.sweep for job in self.waiting):
+            if older := sweep.of_other_code([j.seed for j in self.finished if j.sweep is sweep]):
+                self.say(
+                    f"warning: {', '.join(older)} ran with other code, and `pack` refuses a mix. "
+                    f"To train every seed with this code, move those folders out of {sweep.out}."
+                )
+        for job in self.finished:
+            self.say(f"{job.sweep.name(job.seed)}: finished, skipped")
+
+    def next_job(self, launcher: Launcher[Job]) -> Job | None:
+        """The first whose training is not being done for another."""
+        running = [job for job, _ in launcher.running.values()]
+        return next((j for j in self.waiting if not any(map(j.shares_training, running))), None)
+
+    def start(self, job: Job, launcher: Launcher[Job], wandb: bool) -> None:
+        (sweep, seed), folder = job, job.sweep.folder(job.seed)
+        twins = [twin.sweep.folder(seed) for twin in self.finished if twin.shares_training(job)]
+        trained = next((twin for twin in twins if twin.has_weights()), None)
+        if trained and not folder.path.exists():
+            command = sweep.export_command(seed, trained, launcher.ranks)
+            doing = f"scoring the weights of {trained.path}"
+        else:
+            command = sweep.train_command(seed, wandb)
+            doing = "exporting again" if folder.weights.exists() else "training"
+        self.say(f"{sweep.name(seed)}: {doing}")
+        self.waiting.remove(job)
+        launcher.start(job, command)
+
+    def settle(self, job: Job, status: int) -> None:
+        if status:
+            self.failures.setdefault(job.sweep, job.sweep.failure(job.seed, status))
+            self.waiting = [other for other in self.waiting if other.sweep is not job.sweep]
+            if job.sweep.label:
+                self.say(f"{job.sweep.name(job.seed)}: stopped with status {status}")
+            return
+        self.finished.append(job)
+        if job.sweep.label:
+            result = job.sweep.folder(job.seed).saved_result()
+            score = f"{result.val_bpb:.5f}" + " lossy" * (not result.lossless)
+            self.say(f"{job.sweep.name(job.seed)}: val_bpb {score}")
+        job.sweep.require_caps(job.seed)
