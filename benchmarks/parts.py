@@ -1,226 +1,148 @@
-"""What each part of `desk_best` is worth, and which vocabulary suits the desk track.
+"""What each part of a recipe is worth, and which tokenizer is best.
 
-    python benchmarks/parts.py TRAIN.jsonl.gz --out DIR [--only training export scoring vocabulary]
+    python benchmarks/parts.py TRAIN.jsonl.gz --out DIR [--only GROUP...] [--seeds N,N] [--jobs N]
 
-Scores are on 70 documents held out of the training file. Every figure is kept in DIR, so the
-command can be stopped and run again, or shared out among cores with --only and --seeds.
+It only calls `bese` and `bese-lm`, so it can be stopped and run again. Scores are on 70 documents
+held out of the training file, at equal steps.
 """
 
 import argparse
 import json
 import random
-import re
-from collections import defaultdict
-from collections.abc import Callable
-from contextlib import ExitStack
-from dataclasses import replace
+import subprocess
+import sys
+from collections.abc import Iterator
 from pathlib import Path
-from statistics import mean, stdev
-from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple
 
-import torch
-
-import bese
+from bese.columns import markdown_table
 from bese.data.documents import read_documents
 from bese.data.normalize import normalizer
-from bese.data.prepare import prepare
-from model.evaluate.predictor import Predictor
-from model.export.budget import fit_model, plan_size
-from model.export.gptq import CalibratedRounding
-from model.export.modelfile import TrainedModel, decode_model
-from model.nn.weights import Role
-from model.recipes import CONFIG_FOLDER, load_config
-from model.settings import Settings
-from model.submit.script import build_script
-from model.train.folder import RunFolder
-from model.train.run import Run
-from model.train.setup import Setup
-from model.train.startup import open_training_data
-from model.train.training import Trained, train_stage
-from model.world import World
 
 HELD_OUT = 70
-EQUAL_STEPS: Settings = {"train.iterations": 400, "train.max_seconds": 0}
-EQUAL_TIME: Settings = {"train.max_seconds": 50}
-TRAINING: dict[str, Settings] = {
-    "all parts": {},
-    "without row normalisation": {"train.normalize_rows": False},
-    "without Polar Express": {"train.polar_express": False},
-    "without the floor on the rate": {"train.min_rate": 0.0},
-    "without the head gate": {"model.head_gate": False},
-    "without documents apart": {"model.documents_apart": False},
+BASE = Path(__file__).with_suffix(".toml")
+# Each variant is the base with these settings.
+TRAINING = {
+    "network": {
+        "gated skips": "model.skips=gated",
+        "dense connections": "model.skips=dense",
+        "two lanes": "model.two_lanes=true",
+        "gated smear": "model.smear_gate=true",
+        "leak 0.3": "model.mlp_leak=0.3",
+    },
+    "schedule": {
+        "growing context": "train.short_context_until=0.1 train.medium_context_until=0.7",
+        "the records' rates and decays": "train.matrix_lr=0.028 train.table_lr=0.03 "
+        "train.scalar_lr=0.02 train.table_decay=0.085 train.scalar_decay=0.02 "
+        "train.last_decay_share=0.5",
+        "EMA-Nesterov": "train.lookahead=0.6",
+    },
+    "without": {
+        "no row normalisation": "train.normalize_rows=false",
+        "no Polar Express": "train.polar_express=false",
+        "no floor on the rate": "train.min_rate=0",
+        "no head gate": "model.head_gate=false",
+        "documents not apart": "model.documents_apart=false",
+    },
 }
-VOCABULARIES = [
-    *[("bese", size) for size in (1024, 288, 4096, 8192)],
-    *[("sentencepiece", size) for size in (1024, 8192)],
-    ("bese with an all-capitals marker", 1024),
-]
+# These export the base's runs again. The first of a group is what the others are compared with.
+AGAIN = {
+    "export": {
+        "nearest, LZMA": "export.max_model_bytes=320000 export.coder=lzma",
+        "GPTQ, LZMA": "export.max_model_bytes=320000 export.coder=lzma export.method=gptq",
+        "GPTQ, ANS": "export.max_model_bytes=320000 export.method=gptq",
+    },
+    "scoring": {
+        "by document": "eval.stride=64",
+        "memory tilt": "eval.stride=64 eval.memory=1",
+        "test-time training": "eval.stride=64 eval.ttt_rank=32",
+        "both": "eval.stride=64 eval.memory=1 eval.ttt_rank=32",
+    },
+}
+VOCABULARIES = {"vocabulary-1024": 1024, "vocabulary-8192": 8192}
 
 
-def mark_capitals(text: str) -> str:
-    """A word in capitals becomes a marker and the word in small letters, which can be undone.
-
-    The marker is the newline, a single symbol that the normalised text never uses.
-    """
-    return re.sub(r"(?<![A-Za-z])[A-Z]{2,}(?![A-Za-z])", lambda word: "\n" + word[0].lower(), text)
+def call(package: str, *arguments: object) -> str:
+    command = [str(Path(sys.executable).with_name(package)), *map(str, arguments)]
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
-class Stopped(NamedTuple):
-    setup: Setup
-    trained: Trained
+def as_sets(settings: str) -> list[str]:
+    return [f"--set={each}" for each in settings.split()]
 
 
 class Bench:
-    def __init__(self, source: str, out: Path) -> None:
-        self.out, self.results = out, out / "results.jsonl"
-        out.mkdir(parents=True, exist_ok=True)
-        self.results.touch()
-        documents = list(map(normalizer("challenge"), read_documents([source])))
-        random.Random(0).shuffle(documents)
-        self.splits = {"train": documents[HELD_OUT:], "val": documents[:HELD_OUT]}
-        self.val_bytes = sum(len(text.encode()) for text in self.splits["val"])
-
-    def rows(self) -> list[dict[str, Any]]:
-        return [json.loads(line) for line in self.results.read_text().splitlines()]
-
-    def has(self, group: str, name: str, seed: int) -> bool:
-        return any((r["group"], r["name"], r["seed"]) == (group, name, seed) for r in self.rows())
-
-    def note(self, group: str, name: str, seed: int, **figures: float) -> None:
-        with self.results.open("a") as file:
-            print(json.dumps({"group": group, "name": name, "seed": seed, **figures}), file=file)
-        print(group, name, seed, figures, flush=True)
+    def __init__(self, source: str, out: Path, seeds: str, jobs: int) -> None:
+        self.out, self.flags = out, [f"--seeds={seeds}", f"--jobs={jobs}"]
+        self.train, self.val = out / "train.jsonl", out / "val.jsonl"
+        if not self.val.exists():
+            out.mkdir(parents=True, exist_ok=True)
+            documents = list(map(normalizer("challenge"), read_documents([source])))
+            random.Random(0).shuffle(documents)
+            for path, texts in (self.train, documents[HELD_OUT:]), (self.val, documents[:HELD_OUT]):
+                path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
 
     def shards(self, kind: str, size: int) -> Path:
-        folder = self.out / f"{kind}-{size}".replace(" ", "-")
-        if not folder.exists():
-            spell: Callable[[str], str] = mark_capitals if "marker" in kind else str
-            with TemporaryDirectory() as scratch:
-                for name, texts in self.splits.items():
-                    lines = [json.dumps({"text": spell(text)}) + "\n" for text in texts]
-                    Path(scratch, f"{name}.jsonl").write_text("".join(lines))
-                train, val = [Path(scratch, "train.jsonl")], [Path(scratch, "val.jsonl")]
-                tokenizer = bese.learn(read_documents(train), kind.split()[0], size)
-                prepare(tokenizer, train, val, folder, workers=1)
+        folder = self.out / "shards" / f"{kind}-{size}"
+        if not (folder / "manifest.json").exists():
+            file = folder.with_suffix(".model" if kind == "sentencepiece" else ".json")
+            call(
+                "bese", "learn", self.train, f"--kind={kind}", f"--vocab-size={size}", "--out", file
+            )
+            texts = ["--train", self.train, "--val", self.val, "--normalize=challenge"]
+            call("bese", "prepare", "--tokenizer", file, *texts, "--out", folder)
         return folder
 
-    def train(self, shards: Path, seed: int, settings: Settings) -> Stopped:
-        """Stops before export, and returns the run with its weights."""
-        torch.compiler.reset()
-        quiet = {"train.seed": seed, "train.val_every": 0, "train.checkpoint_every": 0}
-        asked = load_config(CONFIG_FOLDER / "desk_best.toml", quiet | settings)
-        config, data = open_training_data(asked, shards)
-        with TemporaryDirectory() as scratch, ExitStack() as held:
-            script = build_script(config, data.tokenizer)
-            setup = Run(config, data, script, RunFolder(Path(scratch)), World(), []).set_up()
-            return Stopped(setup, train_stage(setup, False, held))
+    def sweep(self, name: str, settings: str = "", kind: str = "bese", size: int = 1024) -> Path:
+        out, data = self.out / name, self.shards(kind, size)
+        flags = ["--config", BASE, "--data", data, *as_sets(settings), *self.flags]
+        call("bese-lm", "sweep", *flags, "--out", out)
+        return out
 
-    def bpb(self, run: Stopped, model: TrainedModel | None = None, **scoring: Any) -> float:
-        """By document with no adaptation, over the bytes of the text before any marking."""
-        model = model or run.trained.model
-        settings = replace(replace(model.scoring, memory=0.0, ttt_rank=0), **scoring)
-        score = run.setup.scorer.final(
-            Predictor(replace(model, scoring=settings), run.setup.world.device)
-        )[1]
-        return replace(score, bytes=self.val_bytes).bpb
+    def variants(self, group: str) -> Iterator[Path]:
+        """Their sweeps. The first is what the others are compared with."""
+        if group in VOCABULARIES:
+            for kind in ("sentencepiece", "bese-words"):
+                size = VOCABULARIES[group]
+                yield self.sweep(f"{kind} {size}", "", kind, size)
+            return
+        base = self.sweep("base")
+        if group in TRAINING:
+            yield base
+            yield from (self.sweep(*variant) for variant in TRAINING[group].items())
+        for name, settings in AGAIN.get(group, {}).items():
+            call("bese-lm", "export", base, *as_sets(settings), "--out", self.out / name)
+            yield self.out / name
 
-    def export(self, run: Stopped, seed: int) -> None:
-        """Loss against the unrounded model, at the size where nearest rounding has 3.6 bits."""
-        model, exact = run.trained.model, self.bpb(run)
-        plain = replace(run.setup.config.export, method="nearest", coder="lzma")
-        config = replace(run.setup.config, export=plain)
-        sizes = range(1000, 10**6, 1000)
-        budget = next(n for n in sizes if plan_size(config, model.tokenizer, n).bits >= 3.6)
-        for name, coder, rounding in (
-            ("nearest, LZMA", "lzma", None),
-            ("GPTQ, LZMA, equal steps", "lzma", unshared(run.trained)),
-            (
-                "GPTQ, LZMA, bits shared out",
-                "lzma",
-                run.trained.rounding(),
-            ),
-            (
-                "GPTQ, ANS, bits shared out",
-                "ans",
-                run.trained.rounding(),
-            ),
-        ):
-            blob, _ = fit_model(model, replace(plain, coder=coder), budget, rounding)
-            lost = self.bpb(run, decode_model(blob, name)) - exact
-            self.note("export", name, seed, bpb=lost, bytes=len(blob))
-
-    def scoring(self, run: Stopped, seed: int) -> None:
-        full = run.setup.config.eval
-        variants: dict[str, dict[str, Any]] = {
-            "sliding window": {"by_document": False},
-            "by document": {},
-            "and the memory tilt": {"memory": full.memory},
-            "and test-time training": {"ttt_rank": full.ttt_rank},
-            "and both": {"memory": full.memory, "ttt_rank": full.ttt_rank},
-        }
-        for name, settings in variants.items():
-            self.note("scoring", name, seed, bpb=self.bpb(run, **settings))
-
-    def table(self) -> str:
-        found: dict[tuple[str, str], dict[int, float]] = defaultdict(dict)
-        for row in self.rows():
-            found[row["group"], row["name"]][row["seed"]] = row["bpb"]
-        lines = ["| group | variant | seeds | bpb | against the group's first |", "|---" * 5 + "|"]
-        for (group, name), scores in sorted(found.items(), key=lambda item: item[0][0]):
-            first = next(each for (g, _), each in found.items() if g == group)
-            gaps = [scores[seed] - first[seed] for seed in scores if seed in first]
-            cells = [spread([*scores.values()], ""), "" if scores is first else spread(gaps, "+")]
-            lines.append(f"| {group} | {name} | {len(scores)} | {' | '.join(cells)} |")
-        return "\n".join(lines)
-
-
-def spread(values: list[float], sign: str) -> str:
-    deviation = f" ± {stdev(values):.4f}" if len(values) > 1 else ""
-    return f"{mean(values):{sign}.4f}{deviation}" if values else ""
-
-
-def unshared(trained: Trained) -> CalibratedRounding:
-    """GPTQ alone: each row's scale follows its own size, as in nearest rounding."""
-    model, rounding = trained.model, trained.rounding()
-    assert rounding is not None
-    for name in rounding.sizes:
-        size = model.weights[name].square().mean(-1, keepdim=True).sqrt()
-        rounding.sizes[name] = size if model.declared[name].role is Role.MATRIX else size / 4
-    return rounding
+    def table(self, group: str) -> str:
+        """A change to training is judged by the plain pass, before rounding."""
+        first, *others = self.variants(group)
+        figure = "val_bpb" if group in AGAIN else "pre_quant_val_bpb"
+        rows = [[group, "bpb", "change", "95% interval", "p"]]
+        for other in others:
+            report = json.loads(call("bese-lm", "compare", first, other, "--json"))
+            found = report if group in AGAIN else report["stages"]["training"]
+            if not rows[1:]:
+                rows.append([first.name, f"{report['a'][figure]:.4f}", "", "", ""])
+            spread = ["", ""]
+            if found["p_value"] is not None:
+                spread = [f"{found['low']:+.4f} to {found['high']:+.4f}", f"{found['p_value']:.2g}"]
+            change = f"{found['difference_bpb']:+.4f}"
+            rows.append([other.name, f"{report['b'][figure]:.4f}", change, *spread])
+        return markdown_table(rows, left=(0,))
 
 
 def main() -> None:
-    groups = ["training", "export", "scoring", "vocabulary"]
+    groups = [*TRAINING, *AGAIN, *VOCABULARIES]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("source")
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--only", nargs="*", choices=groups, default=groups)
-    parser.add_argument("--seeds", nargs="+", type=int, default=[1337, 42, 314])
+    parser.add_argument("--only", nargs="+", choices=groups, default=groups)
+    parser.add_argument("--seeds", default="1337,42,314")
+    parser.add_argument("--jobs", type=int, default=2, help="runs at once, each on one core")
     flags = parser.parse_args()
-    bench = Bench(flags.source, flags.out)
-    usual = bese.load(load_config(CONFIG_FOLDER / "desk_best.toml", {}).data.stand_in).vocab_size
-    for seed in flags.seeds:
-        missing = [
-            group
-            for group, last in (("export", "GPTQ, ANS, bits shared out"), ("scoring", "and both"))
-            if group in flags.only and not bench.has(group, last, seed)
-        ]
-        for name, settings in TRAINING.items():
-            wanted = "training" in flags.only and not bench.has("training", name, seed)
-            if wanted or (missing and not settings):
-                run = bench.train(bench.shards("bese", usual), seed, EQUAL_STEPS | settings)
-                bench.note("training", name, seed, bpb=bench.bpb(run))
-                for group in [] if settings else missing:
-                    getattr(bench, group)(run, seed)
-        for kind, size in VOCABULARIES if "vocabulary" in flags.only else []:
-            if not bench.has("vocabulary", name := f"{kind}, {size:,}", seed):
-                run = bench.train(bench.shards(kind, size), seed, EQUAL_TIME)
-                bench.note(
-                    "vocabulary, with the memory tilt", name, seed, bpb=bench.bpb(run, memory=1.0)
-                )
-                bench.note("vocabulary", name, seed, bpb=bench.bpb(run), steps=run.trained.steps)
-    print(bench.table())
+    bench = Bench(flags.source, flags.out, flags.seeds, flags.jobs)
+    for group in flags.only:
+        print(bench.table(group), end="\n\n", flush=True)
 
 
 if __name__ == "__main__":
