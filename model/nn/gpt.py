@@ -13,7 +13,7 @@ from model.nn.cache import KeyValueCache
 from model.nn.dense import DenseConnections
 from model.nn.kernels import Attention, Kernels
 from model.nn.network import Network, Sites, declarations
-from model.nn.parts import ACTIVATIONS, Product, last_outputs, mlp, rms
+from model.nn.parts import ACTIVATIONS, RMS_EPSILON, Product, last_outputs, mlp, rms
 from model.nn.segments import Segments, one_before
 from model.nn.skips import GatedSkips, Skips, route
 from model.nn.weights import Role, matrix, normal, projection, scalars, table
@@ -139,14 +139,20 @@ class GPT(Network):
             pairs = sites["bigram_embed", 0](hashes).to(self.dtype)
             e = e + linear(pairs, (self.bigram_scale * self.bigram_proj).to(self.dtype))
         if self.config.smear and self.config.smear_gate:
-            openness = (e[..., :GATE_INPUTS] * self.smear_gate).sum(-1)
-            gate = self.smear_scale * torch.sigmoid(openness) * (tokens != self.config.bos_id)
-            return rms(e + gate[..., None] * one_before(e, segments, 0)).to(self.dtype)
+            return self.gated_smear(e.to(self.dtype), tokens, segments)
         e = rms(e)
         if self.config.smear:
             gate = torch.sigmoid(self.smear)
             e = (1 - gate) * e + gate * one_before(e, segments, 0)
         return e.to(self.dtype)
+
+    def gated_smear(self, e: Tensor, tokens: Tensor, segments: Segments | None) -> Tensor:
+        openness = (e[..., :GATE_INPUTS] * self.smear_gate).sum(-1)
+        gate = self.smear_scale * torch.sigmoid(openness) * (tokens != self.config.bos_id)
+        e = (e + gate[..., None] * one_before(e, segments, 0)).to(self.dtype)
+        # With `rms`, the compiler keeps this sum in fp32, and every pass reads twice the bytes.
+        mean_square = e.to(self.stored).square().mean(-1, keepdim=True)
+        return (e * torch.rsqrt(mean_square + RMS_EPSILON)).to(self.dtype)
 
     def layer(self, i: int, x: Tensor, attention: Branch, feed: Branch) -> Tensor:
         normed = self.normed(i, x)
