@@ -11,15 +11,14 @@ from torch.nn.functional import linear
 from model.config import ModelConfig
 from model.nn.cache import KeyValueCache
 from model.nn.dense import DenseConnections
+from model.nn.inputs import SMALL_TABLES, embed_tokens, input_weights
 from model.nn.kernels import Attention, Kernels
 from model.nn.network import Network, Sites, declarations
-from model.nn.parts import ACTIVATIONS, RMS_EPSILON, Product, last_outputs, mlp, rms
-from model.nn.segments import Segments, one_before
+from model.nn.parts import ACTIVATIONS, GATE_INPUTS, Product, last_outputs, mlp, rms
+from model.nn.segments import Segments
 from model.nn.skips import GatedSkips, Skips, route
 from model.nn.weights import Role, matrix, normal, projection, scalars, table
 
-GATE_INPUTS = 12
-SMALL_TABLES = "bigram, value tables"
 SKIPS = {"added": Skips, "gated": GatedSkips, "dense": DenseConnections}  # of `model.skips`
 Branch = Callable[[Tensor], Tensor]  # from the normalised state to what is added to it
 
@@ -37,15 +36,7 @@ class GPT(Network):
 
         vocab = config.vocab_size
         self.embed = table(vocab, width, normal(0.005), "embedding", site="head", adapted=True)
-        if config.bigram_rows:
-            self.bigram_embed = table(config.bigram_rows, config.bigram_width, 0.0, SMALL_TABLES)
-            self.bigram_proj = projection(width, config.bigram_width, part=SMALL_TABLES)
-            self.bigram_scale = scalars(start=0.05)
-        if config.smear and config.smear_gate:
-            self.smear_scale = scalars(start=0.0)
-            self.smear_gate = scalars(min(GATE_INPUTS, width), start=0.0)
-        elif config.smear:
-            self.smear = scalars(width, start=0.0)
+        self.register_all(input_weights(config))
         if config.value_layers:
             self.value_embed = table(vocab, config.value_width, normal(0.01), SMALL_TABLES)
             self.value_proj = projection(kv_width, config.value_width, part=SMALL_TABLES)
@@ -66,8 +57,7 @@ class GPT(Network):
             self.head_gate = scalars(layers, config.heads, min(GATE_INPUTS, width), start=0.0)
         self.attn_scale = scalars(layers, width, start=1.0)
         self.mlp_scale = scalars(layers, width, start=1.0)
-        for name, weight in SKIPS[config.skips].declare(config).items():
-            self.register_parameter(name, weight)
+        self.register_all(SKIPS[config.skips].declare(config))
         if config.two_lanes and config.parallel_layers:
             shares = torch.tensor([1.1, 1.0, 1.0])  # of the lane itself, attention and the MLP
             self.lanes = scalars(layers - self.first_parallel_layer, 2, 3, start=shares)
@@ -102,7 +92,7 @@ class GPT(Network):
             attention = partial(self.kernels.segment_attention.attend, segments.layout)
             rope = self.rope[:, segments.positions]
         # A position's input reaches two tokens back: the smear, then the bigram.
-        x0 = self.embed_tokens(tokens[:, max(0, seen - 2) :], segments, sites)[:, min(seen, 2) :]
+        x0 = embed_tokens(self, tokens[:, max(0, seen - 2) :], segments, sites)[:, min(seen, 2) :]
         values = None
         if config.value_layers:
             own = sites["value_embed", 0](tokens[:, seen:]).to(self.dtype)
@@ -129,30 +119,6 @@ class GPT(Network):
         logits = sites["head", 0](rms(x[:, -last:] if last else x))
         logits, cap = logits.to(self.stored), config.logit_cap  # out of bf16 before the softmax
         return cap * torch.tanh(logits / cap) if cap else logits
-
-    def embed_tokens(self, tokens: Tensor, segments: Segments | None, sites: Sites) -> Tensor:
-        e = sites["embed", 0](tokens)  # (batch, time, width)
-        if self.config.bigram_rows:
-            spare_row, before = self.config.bigram_rows - 1, one_before(tokens, segments, -1)
-            hashes = ((36313 * tokens) ^ (27191 * before)) % max(1, spare_row)
-            hashes = hashes.masked_fill(before < 0, spare_row)
-            pairs = sites["bigram_embed", 0](hashes).to(self.dtype)
-            e = e + linear(pairs, (self.bigram_scale * self.bigram_proj).to(self.dtype))
-        if self.config.smear and self.config.smear_gate:
-            return self.gated_smear(e.to(self.dtype), tokens, segments)
-        e = rms(e)
-        if self.config.smear:
-            gate = torch.sigmoid(self.smear)
-            e = (1 - gate) * e + gate * one_before(e, segments, 0)
-        return e.to(self.dtype)
-
-    def gated_smear(self, e: Tensor, tokens: Tensor, segments: Segments | None) -> Tensor:
-        openness = (e[..., :GATE_INPUTS] * self.smear_gate).sum(-1)
-        gate = self.smear_scale * torch.sigmoid(openness) * (tokens != self.config.bos_id)
-        e = (e + gate[..., None] * one_before(e, segments, 0)).to(self.dtype)
-        # With `rms`, the compiler keeps this sum in fp32, and every pass reads twice the bytes.
-        mean_square = e.to(self.stored).square().mean(-1, keepdim=True)
-        return (e * torch.rsqrt(mean_square + RMS_EPSILON)).to(self.dtype)
 
     def layer(self, i: int, x: Tensor, attention: Branch, feed: Branch) -> Tensor:
         normed = self.normed(i, x)

@@ -32,6 +32,10 @@ class Network(nn.Module):
             self.declared[name], param.data = param.declared, param.data.to(self.stored)
         super().register_parameter(name, param)
 
+    def register_all(self, weights: dict[str, nn.Parameter]) -> None:
+        for name, weight in weights.items():
+            self.register_parameter(name, weight)
+
     @torch.no_grad()
     def initialize(self, seed: int) -> None:
         """Draw the random start values. Until then, those weights are zero."""

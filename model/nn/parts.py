@@ -18,6 +18,7 @@ from model.config import ModelConfig
 
 Site = Callable[[Tensor], Tensor]  # one use of a large weight
 RMS_EPSILON = 2.0**-23  # fp32's in every number format, so that all devices compute one function
+GATE_INPUTS = 12  # the first channels, which are all that a gate reads
 
 
 class Product:
