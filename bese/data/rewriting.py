@@ -17,6 +17,7 @@ SPACE = ord(" ")
 EACH_BYTE = 0x0101010101010101
 SPARE = 256  # above the longest replacement
 
+_RULES = rules.challenge_rules()
 _offset = step(rules.offset)
 
 
@@ -24,9 +25,7 @@ def rewrite(documents: Sequence[bytes]) -> list[bytes]:
     """The documents, which are valid UTF-8, normalised."""
     data, edges = pack(list(documents))
     ends, room = np.zeros_like(edges), len(data) + len(data) // 8 + SPARE
-    while not _rewrite(
-        *rules.challenge_rules(), data, edges, out := np.empty(room, np.uint8), ends
-    ):
+    while not _rewrite(*_RULES, data, edges, out := np.empty(room, np.uint8), ends):
         room *= 2
     return [out.data[start:end].tobytes() for start, end in pairwise(ends.tolist())]
 

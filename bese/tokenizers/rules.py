@@ -7,7 +7,6 @@ base is its place XOR its offset, and is there only if its label is that byte.
 
 import io
 from collections.abc import Iterator
-from functools import cache
 
 import numpy as np
 import sentencepiece
@@ -65,9 +64,16 @@ def with_challenge_rules(model: bytes) -> bytes:
     return model.replace(rules, rules[:4] + units.tobytes() + replacements)
 
 
-@cache
 def challenge_rules() -> tuple[np.ndarray, np.ndarray]:
     """The trie's units, and the bytes of the replacements."""
-    model = sentencepiece.SentencePieceNormalizer(rule_name="nmt_nfkc").serialized_model_proto()
-    units, replacements = _parts(_rules_of(with_challenge_rules(model)))
+    model = io.BytesIO()  # learning one is the only way to the rules that every release has
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(["a"]),
+        model_writer=model,
+        model_type="char",
+        normalization_rule_name="nmt_nfkc",
+        num_threads=1,
+        minloglevel=3,
+    )
+    units, replacements = _parts(_rules_of(with_challenge_rules(model.getvalue())))
     return units, np.frombuffer(replacements, np.uint8)
