@@ -17,6 +17,7 @@ import time
 from itertools import cycle
 from pathlib import Path
 
+from bese.cli.shared import DEFAULT_TOKENIZER
 from bese.data.documents import read_documents
 
 
@@ -32,16 +33,19 @@ def write_corpus(path: Path, documents: list[str], size: int) -> None:
         os.fsync(file.fileno())
 
 
-def measure(arguments: list[str]) -> tuple[float, float]:
-    """The seconds and the peak resident megabytes of one run, whose workers are threads."""
+def measure(arguments: list[str], checkout: Path) -> tuple[float, float, float]:
+    """The seconds, CPU seconds and peak resident megabytes of a run, whose workers are threads."""
     start = time.perf_counter()
-    command = [sys.executable, "-c", "from bese.cli import main; main()", "prepare", *arguments]
+    program = (
+        f"import sys; sys.path.insert(0, {str(checkout)!r}); from bese.cli import main; main()"
+    )
+    command = [sys.executable, "-c", program, "prepare", *arguments]
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit("bese prepare failed")
-    unit = 1 if sys.platform == "darwin" else 1024
-    return time.perf_counter() - start, usage.ru_maxrss * unit / 1e6
+    seconds, unit = time.perf_counter() - start, 1 if sys.platform == "darwin" else 1024
+    return seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * unit / 1e6
 
 
 def main() -> None:
@@ -49,19 +53,31 @@ def main() -> None:
     parser.add_argument("--text", nargs="+", required=True, help="documents to repeat")
     parser.add_argument("--val", nargs="+", required=True, help="validation documents")
     parser.add_argument("--sizes", nargs="+", type=int, default=[200, 2000], help="in MB")
+    parser.add_argument("--tokenizer", default=DEFAULT_TOKENIZER)
+    parser.add_argument(
+        "--against", type=Path, help=f"another checkout, to run in turn with {DEFAULT_TOKENIZER}"
+    )
     options, flags = parser.parse_known_args()
+    entries = [("this", Path(__file__).resolve().parents[1], options.tokenizer)]
+    if options.against:
+        if not (options.against / "bese").is_dir():
+            parser.error(f"{options.against} is not a checkout")
+        entries.append((options.against.name, options.against, DEFAULT_TOKENIZER))
     documents = list(read_documents(options.text))
-    print("| JSONL, MB | seconds | MB/s | peak memory, MB |\n|---:|---:|---:|---:|")
+    print("| checkout | JSONL, MB | seconds | MB/s | CPU seconds | peak memory, MB |")
+    print("|---|---:|---:|---:|---:|---:|")
     with tempfile.TemporaryDirectory() as scratch:
         corpus, out = Path(scratch, "train.jsonl"), Path(scratch, "out")
         arguments = ["--train", str(corpus), "--val", *options.val, "--out", str(out), *flags]
         # The first run, which is not reported, fills the cache of compiled code.
         for run, size in enumerate([1, *options.sizes]):
             write_corpus(corpus, documents, size * 10**6)
-            seconds, memory = measure(arguments)
-            shutil.rmtree(out)
-            if run:
-                print(f"| {size:,} | {seconds:.1f} | {size / seconds:.0f} | {memory:.0f} |")
+            for name, checkout, tokenizer in entries:
+                seconds, cpu, memory = measure([*arguments, "--tokenizer", tokenizer], checkout)
+                shutil.rmtree(out)
+                if run:
+                    speed = f"{seconds:.1f} | {size / seconds:.0f} | {cpu:.1f}"
+                    print(f"| {name} | {size:,} | {speed} | {memory:.0f} |", flush=True)
 
 
 if __name__ == "__main__":

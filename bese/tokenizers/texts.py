@@ -37,7 +37,7 @@ def batches(texts: Iterable[Text], size: int) -> Iterator[list[Text]]:
     filled = 0
     for text in texts:
         batch.append(text)
-        filled += 1 + len(text if isinstance(text, str) else to_utf8(text))
+        filled += 1 + len(text if isinstance(text, (str, bytes)) else to_utf8(text))
         if filled >= size:
             yield batch
             batch, filled = [], 0
