@@ -75,8 +75,9 @@ def export(
     nproc_per_node: Ranks = None,
 ) -> None:
     """Export and score again with other export or eval settings, with no training."""
+    from model.submit.runs.export_plan import require_after_training
     from model.submit.runs.launch import as_flags, count_ranks, run_on_ranks
-    from model.submit.runs.reexport import export_runs, require_after_training
+    from model.submit.runs.reexport import export_runs
     from model.train.runlog import PrintMonitor
     from model.world import join_world
 

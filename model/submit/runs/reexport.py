@@ -9,27 +9,24 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory, mkdtemp
+from tempfile import TemporaryDirectory
 
 from bese.errors import BeseError
 from bese.files import draft_folder, real_path, write_atomic
-from model.config import Config
 from model.evaluate.score import Score, Scorer
 from model.export.budget import plan_size
 from model.export.modelfile import MODEL_FORMAT, decode_model
 from model.nn.kernels import choose_kernels
-from model.settings import Settings, apply_settings, flatten_config, format_config
+from model.settings import Settings, apply_settings, format_config
 from model.submit.finished import read_finished, save_sweep, seed_table
-from model.submit.origin import is_our_code
 from model.submit.recipe import find_run_folders
-from model.submit.runs.opening import open_run_data
-from model.submit.script import build_script, script_with
+from model.submit.runs.export_plan import ExportPlan
 from model.train.calibration import CalibrationPlan
 from model.train.clock import Clock
 from model.train.entrants import Selection
 from model.train.exporting import Exported, export_stage, log_export
 from model.train.folder import RunFolder, Start
-from model.train.identity import binding, sources_digest
+from model.train.identity import sources_digest
 from model.train.keeper import Keeper
 from model.train.kept import Trained, read_kept
 from model.train.loader import ShardLoader, TokenRing
@@ -37,21 +34,12 @@ from model.train.run import result_of
 from model.train.runlog import Monitor, RunLog, quoted
 from model.train.scoring import score_stage
 from model.train.setup import Setup
-from model.train.startup import configure_torch, require_coder, verify_shards
+from model.train.startup import configure_torch, verify_shards
 from model.train.training import SIDE_WORK_SHARE
 from model.world import World, enough_memory
 
 # All of a log up to the end of its training.
 TRAINING_LINES = re.compile(r"(?ms).*^finished steps:[^\n]*\n(?:warning: the machine[^\n]*\n)?")
-
-
-def require_after_training(settings: Settings) -> None:
-    for key in settings:
-        if not key.startswith(("export.", "eval.")):
-            raise BeseError(
-                f"--set {key}: `export` does not train, so only export and eval settings can "
-                "change. Use `train` or `sweep` for that one."
-            )
 
 
 class DraftKeeper(Keeper):
@@ -70,73 +58,14 @@ class DraftKeeper(Keeper):
 
 
 class Reexport:
-    """Of one run. All that can be refused is, when this is made. All ranks must take part."""
+    """All ranks must take part."""
 
-    def __init__(
-        self, source: RunFolder, out: Path, settings: Settings, data: Path | None, scratch: Path
-    ) -> None:
-        self.source, self.out = source, RunFolder(out)
-        self.intact = source.is_finished()
-        if not (source.result.exists() and source.has_weights()):
-            read_finished(source)
-        self.before, saved = source.saved_result(), source.saved_config()
-        asked = self.located(saved, settings, data)
-        self.config, self.data = open_run_data(asked, Path(mkdtemp(dir=scratch)))
-        source.require_data(self.before.data_fingerprint, self.data.fingerprint)
-        require_coder(self.config.export.coder)
-        old, new = flatten_config(saved), flatten_config(self.config)
-        self.changes = {key: (old[key], new[key]) for key in settings if old[key] != new[key]}
-        rounds_otherwise = [key for key in self.changes if key.startswith("export.")]
-        if rounds_otherwise and not source.has_weights():
-            raise BeseError(
-                f"--set {rounds_otherwise[0]}: {source.path} has no {source.weights.name}, so it "
-                "can be scored again, but not rounded again. Change only eval settings."
-            )
-        self.own_script = source.saved_script()
-        self.script = self.choose_script()
-        self.budget = self.config.export.model_budget(len(self.script))
-        same_code = sources_digest(self.script) == sources_digest(self.own_script)
-        self.keeps_codes = not source.has_weights() or (
-            self.intact and same_code and not rounds_otherwise
-        )
-        self.done = self.is_done()
-
-    def located(self, saved: Config, settings: Settings, data: Path | None) -> Config:
-        """With the shards that are named, or else those of the run."""
-        demo = self.source.path / "data"  # the demo's text differs between Pythons
-        if not data and saved.data.path and not Path(saved.data.path).is_dir():
-            raise BeseError(
-                f"{self.source.path} was trained on {saved.data.path}, which is not there. "
-                "Name its shards with --data."
-            )
-        self.is_demo = not (data or saved.data.path)
-        place = data or (demo if self.is_demo and demo.is_dir() else saved.data.path)
-        return apply_settings(saved, settings | {"data.path": str(place)})
-
-    def choose_script(self) -> bytes:
-        """A model file that cannot be rounded again may fit only beside the script that it had."""
-        if not self.source.has_weights() and is_our_code(self.own_script):
-            new = {key: value for key, (_, value) in self.changes.items()}
-            if script := script_with(self.own_script, new):
-                return script
-        return build_script(self.config, self.data.tokenizer)
-
-    def is_done(self) -> bool:
-        """Whether --out holds this very export. Anything else in it is refused."""
-        out, before = self.out, self.before
-        if not out.path.exists() or (out.path.is_dir() and not any(out.path.iterdir())):
-            return False
-        if real_path(out.path) != real_path(self.source.path) and out.is_finished():
-            there, asked = out.saved_result(), binding(flatten_config(self.config))
-            same_run = there.pre_quant_val_bpb == before.pre_quant_val_bpb
-            same_code = there.code_sha256 == hashlib.sha256(self.script).hexdigest()
-            if same_run and same_code and binding(flatten_config(out.saved_config())) == asked:
-                return True
-        raise BeseError(f"{out.path} already holds something else. Choose another --out.")
+    def __init__(self, plan: ExportPlan) -> None:
+        self.plan, self.source, self.config, self.data = plan, plan.source, plan.config, plan.data
 
     def execute(self, world: World, monitors: Sequence[Monitor]) -> None:
         """The new run is made in a draft, and appears whole or not at all."""
-        place = real_path(self.out.path)
+        place = real_path(self.plan.out.path)
         trained = world.on_first(self.read_trained)
         with ExitStack() as held:
             drafting = draft_folder(place.parent, f".{place.name}.")
@@ -146,7 +75,7 @@ class Reexport:
             world.on_first(lambda: self.begin(setup, trained))
             trained = self.calibrated(setup, trained)
             exported = self.export(setup, trained)
-            before = self.before
+            before = self.plan.before
             nats = before.pre_quant_val_bpb * math.log(2) * before.val_bytes
             unrounded = Score(nats, before.val_tokens, before.val_bytes)
             scores = score_stage(setup, trained, exported, unrounded)
@@ -159,8 +88,8 @@ class Reexport:
             world.on_first(lambda: self.finish(setup, trained, result.to_json(), place))
 
     def read_trained(self) -> Trained:
-        source, before = self.source, self.before
-        if self.intact:  # whose probe shows whether this code has the network that was trained
+        source, before = self.source, self.plan.before
+        if self.plan.intact:  # whose probe shows whether this code has the network that was trained
             model = decode_model(source.model.read_bytes(), str(source.model))
         if source.has_weights():
             return read_kept(source, self.config, self.data)
@@ -173,12 +102,12 @@ class Reexport:
         configure_torch(config.train.threads, world)
         log = RunLog(config, draft, [] if world.rank else monitors, data.lossless)
         return Setup(
-            *(config, data, self.script, world, log, DraftKeeper(draft, log)),
+            *(config, data, self.plan.script, world, log, DraftKeeper(draft, log)),
             scorer=Scorer.of(data, world, config.train.compile),
-            budget=self.budget,
-            plan=plan_size(config, data.tokenizer, self.budget),
+            budget=self.plan.budget,
+            plan=plan_size(config, data.tokenizer, self.plan.budget),
             selection=Selection(choose_kernels(world.device, config.model.head_width), "", []),
-            compiled=self.before.compiled,
+            compiled=self.plan.before.compiled,
             hardware=world.hardware(),
         )
 
@@ -189,12 +118,12 @@ class Reexport:
             raise BeseError(f"{source.log} does not show the end of training. Use an intact copy.")
         rows = source.saved_metrics()
         rows = [row for row in rows if row["step"] < trained.steps or "train_loss" in row]
-        config = apply_settings(self.config, {"data.path": ""} if self.is_demo else {})
+        config = apply_settings(self.config, {"data.path": ""} if self.plan.is_demo else {})
         write_atomic(draft.log, lines[0])
         write_atomic(draft.metrics, "".join(json.dumps(row) + "\n" for row in rows))
         write_atomic(draft.config, format_config(config))
-        write_atomic(draft.script, self.script)
-        if self.is_demo:
+        write_atomic(draft.script, self.plan.script)
+        if self.plan.is_demo:
             shutil.copytree(self.data.val[0].path.parent, draft.path / "data")
         setup.log.start()
 
@@ -203,17 +132,17 @@ class Reexport:
         config, world, log = self.config, setup.world, setup.log
         code = trained.starts[-1].sources_sha256 if trained.starts else ""
         starts = [*trained.starts, Start(setup.hardware, code)]
-        if config.export.method == "nearest" or trained.calibration or self.keeps_codes:
+        if config.export.method == "nearest" or trained.calibration or self.plan.keeps_codes:
             return replace(trained, starts=starts)
         world.on_all(lambda: verify_shards(self.data, world))
         loader = ShardLoader(TokenRing(self.data.train), config, world)
         recurrent = trained.model.recurrent
-        plan = CalibrationPlan(config, setup.predictor(trained.model).network, loader, world)
+        rows = CalibrationPlan(config, setup.predictor(trained.model).network, loader, world)
         cap = config.train.max_seconds
         with enough_memory("train.micro_batch_tokens"):
-            allowed = plan.rehearse(recurrent, SIDE_WORK_SHARE * cap)
+            allowed = rows.rehearse(recurrent, SIDE_WORK_SHARE * cap)
             clock = Clock(world, cap and 3 * allowed, 0, 0, 0)
-            calibration = plan.run(trained.steps, recurrent, clock)
+            calibration = rows.run(trained.steps, recurrent, clock)
         seconds = trained.seconds + clock.read()[0]
         log.line(f"calibration_tokens:{calibration['tokens']:.0f} hardware:{setup.hardware}")
         log.line(f"finished steps:{trained.steps} train_time:{1000 * seconds:.0f}ms")
@@ -226,26 +155,28 @@ class Reexport:
         blob = setup.world.on_first(lambda: self.with_old_codes(setup.keeper.folder))
         what = "scoring" if blob else "export and scoring"
         log.line(f"redone: {what}, from {quoted(str(self.source.path))}, with no training")
-        for key, (old, new) in self.changes.items():
+        for key, (old, new) in self.plan.changes.items():
             log.line(f"redone with {key} = {json.dumps(new)}, which was {json.dumps(old)}")
         log.line(f"redone on hardware:{setup.hardware}")
-        if {start.sources_sha256 for start in trained.starts} != {sources_digest(self.script)}:
+        if {start.sources_sha256 for start in trained.starts} != {sources_digest(self.plan.script)}:
             log.line("warning: the script is now other code than that which trained this run")
-        log.line(f"code_sha256:{hashlib.sha256(self.script).hexdigest()}")
+        log.line(f"code_sha256:{hashlib.sha256(self.plan.script).hexdigest()}")
         return log_export(setup, blob) if blob else export_stage(setup, trained)
 
     def with_old_codes(self, draft: RunFolder) -> bytes | None:
         """The model file with only its eval settings changed, if that will do."""
-        if not self.keeps_codes:
+        if not self.plan.keeps_codes:
             return None
         blob = self.source.model.read_bytes()
-        if self.changes:
+        if self.plan.changes:
             meta = MODEL_FORMAT.unpack(blob, str(self.source.model)).meta
-            new = {key.removeprefix("eval."): value for key, (_, value) in self.changes.items()}
+            new = {
+                key.removeprefix("eval."): value for key, (_, value) in self.plan.changes.items()
+            }
             blob = MODEL_FORMAT.with_meta(blob, meta | {"eval": meta["eval"] | new})
-        if len(blob) > self.budget and self.source.has_weights():
+        if len(blob) > self.plan.budget and self.source.has_weights():
             return None
-        if (total := len(blob) + len(self.script)) > self.config.export.max_bytes:
+        if (total := len(blob) + len(self.plan.script)) > self.config.export.max_bytes:
             raise BeseError(
                 f"{self.source.model} and the script would take {total:,} bytes, over "
                 f"export.max_bytes, and there is no {self.source.weights.name} to round again. "
@@ -279,19 +210,19 @@ def export_runs(
     """
     with TemporaryDirectory() as scratch:
 
-        def plan() -> list[Reexport]:
+        def plan() -> list[ExportPlan]:
             runs = find_run_folders(source)
             if real_path(out).is_relative_to(real_path(source)) and runs[0].path != source:
                 raise BeseError(f"--out {out} is in {source}. Choose a folder outside it.")
             return [
-                Reexport(run, out / run.path.relative_to(source), settings, data, Path(scratch))
+                ExportPlan(run, out / run.path.relative_to(source), settings, data, Path(scratch))
                 for run in runs
             ]
 
         planned = world.on_all(plan)
         for each in planned:
             if not each.done:
-                each.execute(world, monitors)
+                Reexport(each).execute(world, monitors)
             for monitor in monitors if world.rank == 0 else []:
                 monitor.line(f"{each.out.path}: {'finished, skipped' if each.done else 'written'}")
     made = [each.out for each in planned]
