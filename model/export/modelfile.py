@@ -56,6 +56,10 @@ class TrainedModel:
         network.load_state_dict(self.weights)
         return probe_logits(network, self.recurrent)
 
+    def gives(self, probe: np.ndarray) -> bool:
+        found, close = self.probe().numpy(), PROBE_TOLERANCE
+        return found.shape == probe.shape and np.allclose(found, probe, close, close)
+
 
 def draft_model(
     model: TrainedModel,
@@ -111,10 +115,8 @@ def encode_model(
 def decode_model(blob: bytes, source: str, architecture: Architecture = GPT) -> TrainedModel:
     archive = MODEL_FORMAT.unpack(blob, source)
     model, stored = unpack_model(archive, source, architecture), archive.arrays.get("probe")
-    if stored is not None:
-        found, close = model.probe().numpy(), PROBE_TOLERANCE
-        if found.shape != stored.shape or not np.allclose(found, stored, close, close):
-            raise OtherNetworkError(source, "the same weights give other logits")
+    if stored is not None and not model.gives(stored):
+        raise OtherNetworkError(source, "the same weights give other logits")
     return model
 
 

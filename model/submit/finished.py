@@ -70,7 +70,8 @@ def require_one_recipe(runs: Sequence[FinishedRun]) -> None:
                     "Name the runs of one sweep."
                 )
         same_data = run.result.data_fingerprint == first.result.data_fingerprint
-        if not same_data or own_settings(run, first) is None:
+        same_training = run.folder.trained_by() == first.folder.trained_by()
+        if not (same_data and same_training) or own_settings(run, first) is None:
             what = "code" if same_data else "data"
             raise BeseError(f"{pair} ran with different {what}. Name the runs of one sweep.")
         if (other := seeds.setdefault(run.result.seed, run.folder.path)) != run.folder.path:

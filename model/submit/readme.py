@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from model.submit.departures import departures
 from model.submit.finished import FinishedRun, seed_table
 from model.submit.markup import markdown_text
 
@@ -61,6 +62,9 @@ def submission_readme(
         for seed, row in submission["seed_results"].items()
         for key, value in row.get("settings", {}).items()
     ]
+    logs = "".join(run.folder.log.read_text(errors="replace") for run in runs)
+    found = departures(runs[0].folder.saved_script(), logs)
+    remarks += [f"The runs were exported again, and {each}." for each in found]
     if origin := submission.get("init_from"):
         remarks.append(f"It starts from {origin}, so its training time is not the whole.")
     return TEMPLATE.format(

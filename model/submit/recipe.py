@@ -33,8 +33,18 @@ def settings_of(folder: RunFolder) -> Settings:
 
 
 def recipe_of(folder: RunFolder) -> str:
-    """Without its script, a run is known by its settings alone."""
-    return recipe_digest(folder.saved_script(), settings_of(folder))
+    """Without its script, a run is known by its settings and its log."""
+    return recipe_digest(folder.saved_script(), settings_of(folder), folder.trained_by())
+
+
+def recipe_name(runs: Sequence[RunFolder]) -> str:
+    """That of the sweep, if the runs are the whole of one."""
+    paths = [real_path(run.path) for run in runs]
+    home = paths[0].parent
+    siblings = {each for each in folders_in(home) if RunFolder(each).config.is_file()}
+    if siblings == {*paths} and all(path.name.startswith("seed") for path in paths):
+        return home.name
+    return f"{home.name}/{paths[0].name}" + ", ..." * (len(paths) > 1)
 
 
 @dataclass
@@ -43,14 +53,9 @@ class Recipe:
     runs: list[RunFolder]
 
     @property
-    def name(self) -> str:
-        """That of the sweep, if the runs are the whole of one."""
-        paths = [real_path(run.path) for run in self.runs]
-        home = paths[0].parent
-        siblings = {each for each in folders_in(home) if RunFolder(each).config.is_file()}
-        if siblings == {*paths} and all(path.name.startswith("seed") for path in paths):
-            return home.name
-        return f"{home.name}/{paths[0].name}" + ", ..." * (len(paths) > 1)
+    def shards(self) -> set[str]:
+        """Only a result tells."""
+        return {run.saved_result().data_fingerprint for run in self.runs if run.result.exists()}
 
     @property
     def seeds(self) -> set[int]:
@@ -68,7 +73,8 @@ def gather(recipes: Sequence[Recipe], across_folders: bool) -> list[Recipe]:
     for new in recipes:
         for old in joined:
             near = across_folders or old.runs[0].path.parent == new.runs[0].path.parent
-            if near and old.digest == new.digest and not old.seeds & new.seeds:
+            same = near and old.digest == new.digest and len(old.shards | new.shards) < 2
+            if same and not old.seeds & new.seeds:
                 old.runs += new.runs
                 break
         else:

@@ -115,6 +115,9 @@ class RunFolder:
         kinds, codes = self.logged("hardware"), self.logged("sources_sha256")  # as in version 1
         return [Start(kind, code) for kind in kinds for code in codes]
 
+    def trained_by(self) -> set[str]:
+        return {start.sources_sha256 for start in self.saved_starts()}
+
     def save_starts(self, starts: list[Start]) -> None:
         write_atomic(self.starts, json.dumps({"starts": [*map(asdict, starts)]}) + "\n")
 
@@ -130,7 +133,7 @@ class RunFolder:
     def lost_model(self) -> BeseError:
         """For a run that has a result, and is not finished."""
         state = "is not the file that the run wrote" if self.model.exists() else "is missing"
-        remedy = "Resume the run or its sweep, which exports it again with no training"
+        remedy = "Resume the run or its sweep, or use `bese-lm export`: neither trains it again"
         if not self.has_weights():
             remedy = "The run kept no weights. Restore the file, or move the run away"
         return BeseError(f"{self.model} {state}. {remedy}.")
@@ -150,15 +153,16 @@ class RunFolder:
             )
         saved, asked = flatten_config(self.saved_config()), flatten_config(config)
         changed = [k for k in asked if saved[k] != asked[k] and not k.startswith(FREE_SETTINGS)]
-        finished = self.is_finished() and not (changed and self.checkpoint.exists())
+        rescored = changed or saved["eval.batch_tokens"] != asked["eval.batch_tokens"]
+        finished = self.is_finished() and not (rescored and self.checkpoint.exists())
         for key in changed:
             if finished or not key.startswith(AFTER_TRAINING):
-                again = key.startswith(("export.", "eval.")) and finished
+                hint = " `bese-lm export` changes that setting with no training."
                 raise BeseError(
                     f"{self.path} holds another run: its {key} is {saved[key]!r}, not "
                     f"{asked[key]!r}. Resume with the same settings, or choose another --out."
-                    + " `bese-lm export` changes that setting with no training."
-                    * again
+                    + hint
+                    * (finished and key.startswith(("export.", "eval.")))
                 )
         if self.result.exists() and not (finished or self.has_weights()):
             raise self.lost_model()

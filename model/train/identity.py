@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from collections.abc import Iterable
 
 from model.settings import Settings
 
@@ -29,6 +30,8 @@ def sources_digest(script: bytes) -> str:
     return hashlib.sha256(re.sub(rb'(?s)\nCONFIG = """.*?"""', b"", script, count=1)).hexdigest()
 
 
-def recipe_digest(script: bytes, settings: Settings) -> str:
-    parts = json.dumps([sources_digest(script), binding(settings)], sort_keys=True, default=str)
-    return hashlib.sha256(parts.encode()).hexdigest()
+def recipe_digest(script: bytes, settings: Settings, trained_by: Iterable[str] = ()) -> str:
+    """`trained_by` has the digests of the sources that trained: `export` may bring other ones."""
+    own = sources_digest(script)
+    parts = [own, sorted({*trained_by} - {own}), binding(settings)]
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()

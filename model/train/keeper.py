@@ -89,6 +89,8 @@ class Keeper:
 
     def how_to_score_again(self) -> str:
         again = "--resume with cheaper eval settings scores it again"
+        if not (self.unsaved or self.saved_step):
+            return "`bese-lm export` with cheaper eval settings scores it again."
         if not self.unsaved:
             return f"The checkpoint is kept: {again}."
         if spare := self.spares.get(self.folder.checkpoint):

@@ -34,6 +34,7 @@ class Trained:
         """weights.bin: the last checkpoint, without what only further steps would need."""
         at = Position(self.steps, 1.0, self.seconds, recurrent=self.model.recurrent)
         state = {f"average.{name}": weight for name, weight in self.model.weights.items()}
+        state["probe"] = self.model.probe()
         return Checkpoint(at, data_fingerprint, state, self.model.ngrams, self.calibration).encode()
 
 
@@ -56,16 +57,19 @@ def read_kept(folder: RunFolder, config: Config, data: Dataset) -> Trained:
         raise BeseError(f"{path} is not of the run's last step. Delete it.")
     folder.require_data(kept.data_fingerprint, data.fingerprint)
     weights, at = named_after("average", kept.state), kept.position
-    if sign := misfit(weights, config):
-        raise BeseError(f"{path} is of another network: {sign}. Use the code that trained it.")
     parts = at.recurrent, weights, kept.ngrams, data.tokenizer
-    model = TrainedModel(config.model, config.eval, *parts)
+    model, probe = TrainedModel(config.model, config.eval, *parts), kept.state.get("probe")
+    sign = misfit(weights, config)
+    if sign or not (probe is None or model.gives(probe.numpy())):
+        sign = sign or "the same weights give other logits"
+        raise BeseError(f"{path} is of another network: {sign}. Use the code that trained it.")
     return Trained(model, kept.calibration, at.step, at.seconds, folder.saved_starts())
 
 
 def start_weights(config: Config, data: Dataset) -> dict[str, Tensor]:
     """Of `train.init_from`: a run, a model file, or a sweep that has this run's seed."""
     named = Path(config.train.init_from)
+    named = named.parent if named == RunFolder(named.parent).weights else named
     of_seed = named / f"seed{config.train.seed}"
     folder = RunFolder(of_seed if of_seed.is_dir() else named)
     if not (named.is_file() or folder.is_finished()):

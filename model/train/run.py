@@ -65,7 +65,7 @@ class Run:
 
 
 def result_of(setup: Setup, trained: Trained, exported: Exported, scores: Scores) -> RunResult:
-    data = setup.data
+    data, codes = setup.data, {start.sources_sha256 for start in trained.starts}
     return RunResult(
         seed=setup.config.train.seed,
         steps=trained.steps,
@@ -93,7 +93,7 @@ def result_of(setup: Setup, trained: Trained, exported: Exported, scores: Scores
         data_fingerprint=data.fingerprint,
         model_sha256=exported.sha256,
         code_sha256=hashlib.sha256(setup.script).hexdigest(),
-        code_versions=len({start.sources_sha256 for start in trained.starts}),
+        code_versions=len(codes),
         init_from=setup.config.train.init_from,
-        recipe_sha256=recipe_digest(setup.script, flatten_config(setup.config)),
+        recipe_sha256=recipe_digest(setup.script, flatten_config(setup.config), codes),
     )

@@ -13,10 +13,11 @@ from model.export.modelfile import MODEL_FORMAT
 from model.submit.check.findings import Finding, unchecked, verdict
 from model.submit.check.folder import Submission, overtime
 from model.submit.check.logs import TrainLog
+from model.submit.departures import departures
 from model.submit.script import STAMP, script_settings, script_with
 from model.submit.statistics import summarize
 from model.train.folder import logged_values
-from model.train.identity import FREE_SETTINGS, sources_digest
+from model.train.identity import FREE_SETTINGS
 
 
 def start_of(path: Path, size: int) -> bytes:
@@ -105,9 +106,8 @@ class PackedSubmission(Submission):
         return verdict(faults, "; ".join(sound))
 
     def doubts(self) -> list[str]:
-        trained_by = {log.word("sources_sha256") for log in self.logs}
-        other = trained_by - {None, sources_digest(start_of(self.script, -1))}
-        return ["other code than train_gpt.py trained the weights that it exported"] * bool(other)
+        script = start_of(self.script, -1)
+        return [*dict.fromkeys(each for log in self.logs for each in departures(script, log.text))]
 
     def time(self) -> Finding:
         faults = []

@@ -7,6 +7,7 @@ from collections import defaultdict
 from contextlib import suppress
 
 from model.train.folder import RunFolder
+from model.train.identity import sources_digest
 
 SECTION = re.compile(rb"# =+ (\S+)")
 
@@ -41,9 +42,13 @@ def definitions(script: bytes) -> dict[str, list[str]]:
 
 
 def code_changes(first: RunFolder, second: RunFolder) -> list[str]:
-    """Without two readable scripts, only the logged digests can tell that something differs."""
+    """Where a script is lost, or is that of a later export, only digests tell of training."""
+    changed = []
     with suppress(OSError, SyntaxError, ValueError):
         before, after = (definitions(folder.script.read_bytes()) for folder in (first, second))
-        return [name for name in {**before, **after} if before[name] != after[name]]
-    digests = [{start.sources_sha256 for start in run.saved_starts()} for run in (first, second)]
-    return ["something, but a script cannot be read"] * (digests[0] != digests[1])
+        changed = [name for name in {**before, **after} if before[name] != after[name]]
+    scripts_trained = all(
+        run.trained_by() == {sources_digest(run.saved_script())} for run in (first, second)
+    )
+    unseen = not scripts_trained and first.trained_by() != second.trained_by()
+    return changed + ["the code that trained them"] * unseen

@@ -1,7 +1,7 @@
 """Whether one recipe scores better than another, by how much, and at which stage."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
 from statistics import fmean
@@ -9,7 +9,7 @@ from typing import Any
 
 from bese.errors import BeseError
 from model.submit.finished import FinishedRun, read_finished, require_one_recipe
-from model.submit.recipe import Recipe, find_recipes, find_run_folders
+from model.submit.recipe import find_recipes, find_run_folders, recipe_name
 from model.submit.runs.changes import code_changes
 from model.submit.statistics import Difference, difference, holm, seeds_needed
 from model.train.folder import RunFolder
@@ -28,7 +28,7 @@ STAGES: dict[str, Callable[[RunResult], float]] = {
 class Side:
     name: str
     runs: Sequence[FinishedRun]
-    unfinished: Sequence[RunFolder] = ()
+    unfinished: Sequence[RunFolder] = ()  # of any side, held by the first
 
     def by_seed(self, figure: str) -> dict[int, float]:
         return {run.result.seed: getattr(run.result, figure) for run in self.runs}
@@ -68,22 +68,28 @@ class Side:
         }
 
 
-def open_side(folders: list[RunFolder]) -> Side:
-    """Unfinished runs are left out, unless there are no others."""
-    finished = [folder for folder in folders if folder.is_finished()]
-    runs = [read_finished(folder) for folder in finished or folders]
-    require_one_recipe(runs)
-    return Side(Recipe("", folders).name, runs, [f for f in folders if f not in finished])
+def sweeps_in(path: Path) -> list[list[RunFolder]]:
+    runs = find_run_folders(path)
+    if not any(run.is_finished() for run in runs):
+        read_finished(runs[0])  # which says why not
+    return [[*sweep] for _, sweep in groupby(runs, lambda run: run.path.parent)]
 
 
 def open_sides(paths: Sequence[Path]) -> list[Side]:
     """Each path is a run, a sweep or a grid. One alone may hold any mix of recipes."""
-    if len(paths) > 1:
-        runs = [groupby(find_run_folders(path), lambda run: run.path.parent) for path in paths]
-        return [open_side([*sweep]) for sweeps in runs for _, sweep in sweeps]
-    if len(recipes := find_recipes(paths[0])) < 2:
-        raise BeseError(f"{paths[0]} holds one recipe. Name another to compare it with.")
-    return [open_side(recipe.runs) for recipe in recipes]
+    sweeps = [sweep for path in paths for sweep in sweeps_in(path)]
+    if len(paths) == 1:
+        sweeps = [recipe.runs for recipe in find_recipes(paths[0])]
+    sides, unfinished = [], []
+    for sweep in sweeps:
+        finished = [run for run in sweep if run.is_finished()]
+        unfinished += [run for run in sweep if run not in finished]
+        if runs := [*map(read_finished, finished)]:
+            require_one_recipe(runs)
+            sides.append(Side(recipe_name(sweep), runs))
+    if len(sides) < 2:
+        raise BeseError(f"{paths[0]} holds one recipe that is finished. Name another beside it.")
+    return [replace(sides[0], unfinished=unfinished), *sides[1:]]
 
 
 def bpb_difference(first: Side, second: Side) -> Difference:
@@ -100,7 +106,7 @@ def bpb_difference(first: Side, second: Side) -> Difference:
 def remarks(first: Side, second: Side, found: Difference) -> list[str]:
     one, other = first.runs[0].result, second.runs[0].result
     sides = first, second
-    notes = [f"{run.path} is not finished, and is left out" for s in sides for run in s.unfinished]
+    notes = [f"{run.path} is not finished, and is left out" for run in first.unfinished]
     if found.paired and (alone := first.by_seed("seed").keys() ^ second.by_seed("seed").keys()):
         notes.append(f"with no partner, and left out: seed {', '.join(map(str, sorted(alone)))}")
     if one.data_fingerprint != other.data_fingerprint:

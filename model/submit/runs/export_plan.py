@@ -1,13 +1,16 @@
 """What `export` is asked to do with a finished run, and whether it can."""
 
 import hashlib
+import os
 from pathlib import Path
 from tempfile import mkdtemp
 
 from bese.errors import BeseError
 from bese.files import real_path
 from model.config import Config
+from model.export.budget import plan_size
 from model.settings import Settings, apply_settings, flatten_config
+from model.submit.departures import OTHER_GRID
 from model.submit.finished import read_finished
 from model.submit.origin import is_our_code
 from model.submit.runs.opening import open_run_data
@@ -19,7 +22,7 @@ from model.train.startup import require_coder
 
 def require_after_training(settings: Settings) -> None:
     for key in settings:
-        if not key.startswith(("export.", "eval.")):
+        if not key.startswith(("export.", "eval.", "train.micro_batch_tokens")):
             raise BeseError(
                 f"--set {key}: `export` does not train, so only export and eval settings can "
                 "change. Use `train` or `sweep` for that one."
@@ -50,13 +53,24 @@ class ExportPlan:
                 "can be scored again, but not rounded again. Change only eval settings."
             )
         self.own_script = source.saved_script()
-        self.script = self.choose_script()
+        self.script = self.choose_script(bool(rounds_otherwise))
         self.budget = self.config.export.model_budget(len(self.script))
         same_code = sources_digest(self.script) == sources_digest(self.own_script)
         self.keeps_codes = not source.has_weights() or (
             self.intact and same_code and not rounds_otherwise
         )
+        old_budget = saved.export.model_budget(self.before.bytes_code)
+        self.size = plan_size(saved, self.data.tokenizer, old_budget)  # as training had it
+        self.log = source.log.read_text(encoding="utf-8", errors="replace")
+        moved = bool(rounds_otherwise) and self.has_other_grid(saved)
+        self.moves_grid = moved or OTHER_GRID in self.log
         self.done = self.is_done()
+
+    def has_other_grid(self, saved: Config) -> bool:
+        """Whether a training with the new settings would have done its QAT otherwise."""
+        step = plan_size(self.config, self.data.tokenizer, self.budget).step
+        other = (step, self.config.export.levels) != (self.size.step, saved.export.levels)
+        return other and saved.train.qat_below > saved.train.min_rate
 
     def located(self, saved: Config, settings: Settings, data: Path | None) -> Config:
         """With the shards that are named, or else those of the run."""
@@ -68,11 +82,14 @@ class ExportPlan:
             )
         self.is_demo = not (data or saved.data.path)
         place = data or (demo if self.is_demo and demo.is_dir() else saved.data.path)
-        return apply_settings(saved, settings | {"data.path": str(place)})
+        known = saved.data.tokenizer if Path(saved.data.tokenizer).is_file() else ""
+        where = {"data.path": str(place), "data.tokenizer": os.getenv("TOKENIZER_PATH") or known}
+        return apply_settings(saved, settings | where)
 
-    def choose_script(self) -> bytes:
-        """A model file that cannot be rounded again may fit only beside the script that it had."""
-        if not self.source.has_weights() and is_our_code(self.own_script):
+    def choose_script(self, rounds_otherwise: bool) -> bytes:
+        """A model file that is not rounded again may fit only beside the script that it had."""
+        only_scored = self.intact and not (rounds_otherwise or self.source.weights.exists())
+        if only_scored and is_our_code(self.own_script):
             new = {key: value for key, (_, value) in self.changes.items()}
             if script := script_with(self.own_script, new):
                 return script

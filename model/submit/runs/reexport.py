@@ -14,19 +14,19 @@ from tempfile import TemporaryDirectory
 from bese.errors import BeseError
 from bese.files import draft_folder, real_path, write_atomic
 from model.evaluate.score import Score, Scorer
-from model.export.budget import plan_size
 from model.export.modelfile import MODEL_FORMAT, decode_model
 from model.nn.kernels import choose_kernels
 from model.settings import Settings, apply_settings, format_config
+from model.submit.departures import OTHER_CODE, OTHER_GRID, departures
 from model.submit.finished import read_finished, save_sweep, seed_table
-from model.submit.recipe import find_run_folders
+from model.submit.recipe import find_recipes, find_run_folders, folders_in
 from model.submit.runs.export_plan import ExportPlan
+from model.submit.script import build_script
 from model.train.calibration import CalibrationPlan
 from model.train.clock import Clock
 from model.train.entrants import Selection
 from model.train.exporting import Exported, export_stage, log_export
-from model.train.folder import RunFolder, Start
-from model.train.identity import sources_digest
+from model.train.folder import RunFolder
 from model.train.keeper import Keeper
 from model.train.kept import Trained, read_kept
 from model.train.loader import ShardLoader, TokenRing
@@ -40,6 +40,12 @@ from model.world import World, enough_memory
 
 # All of a log up to the end of its training.
 TRAINING_LINES = re.compile(r"(?ms).*^finished steps:[^\n]*\n(?:warning: the machine[^\n]*\n)?")
+
+
+def with_start(trained: Trained, hardware: str) -> Trained:
+    """More hardware has a part in the run. The code that trained it stays the same."""
+    added = [replace(start, hardware=hardware) for start in trained.starts[-1:]]
+    return replace(trained, starts=trained.starts + added)
 
 
 class DraftKeeper(Keeper):
@@ -80,7 +86,7 @@ class Reexport:
             unrounded = Score(nats, before.val_tokens, before.val_bytes)
             scores = score_stage(setup, trained, exported, unrounded)
             result = replace(
-                result_of(setup, trained, exported, scores),
+                result_of(setup, with_start(trained, setup.hardware), exported, scores),
                 pre_quant_val_bpb=before.pre_quant_val_bpb,
                 ranks=before.ranks,
                 code_versions=before.code_versions,
@@ -105,7 +111,7 @@ class Reexport:
             *(config, data, self.plan.script, world, log, DraftKeeper(draft, log)),
             scorer=Scorer.of(data, world, config.train.compile),
             budget=self.plan.budget,
-            plan=plan_size(config, data.tokenizer, self.plan.budget),
+            plan=self.plan.size,
             selection=Selection(choose_kernels(world.device, config.model.head_width), "", []),
             compiled=self.plan.before.compiled,
             hardware=world.hardware(),
@@ -113,7 +119,7 @@ class Reexport:
 
     def begin(self, setup: Setup, trained: Trained) -> None:
         source, draft = self.source, setup.keeper.folder
-        lines = TRAINING_LINES.match(source.log.read_text(encoding="utf-8", errors="replace"))
+        lines = TRAINING_LINES.match(self.plan.log)
         if not lines:
             raise BeseError(f"{source.log} does not show the end of training. Use an intact copy.")
         rows = source.saved_metrics()
@@ -130,10 +136,8 @@ class Reexport:
     def calibrated(self, setup: Setup, trained: Trained) -> Trained:
         """Calibrating reads training text, so if it is done only now, the clock runs on."""
         config, world, log = self.config, setup.world, setup.log
-        code = trained.starts[-1].sources_sha256 if trained.starts else ""
-        starts = [*trained.starts, Start(setup.hardware, code)]
         if config.export.method == "nearest" or trained.calibration or self.plan.keeps_codes:
-            return replace(trained, starts=starts)
+            return trained
         world.on_all(lambda: verify_shards(self.data, world))
         loader = ShardLoader(TokenRing(self.data.train), config, world)
         recurrent = trained.model.recurrent
@@ -148,41 +152,51 @@ class Reexport:
         log.line(f"finished steps:{trained.steps} train_time:{1000 * seconds:.0f}ms")
         if 0 < cap < seconds:
             log.line("warning: with its calibration, the training is over its time cap")
-        return replace(trained, calibration=calibration, seconds=seconds, starts=starts)
+        calibrated = replace(trained, calibration=calibration, seconds=seconds)
+        return with_start(calibrated, setup.hardware)
 
     def export(self, setup: Setup, trained: Trained) -> Exported:
         log = setup.log
-        blob = setup.world.on_first(lambda: self.with_old_codes(setup.keeper.folder))
+        blob = setup.world.on_first(lambda: self.with_old_codes(setup))
         what = "scoring" if blob else "export and scoring"
         log.line(f"redone: {what}, from {quoted(str(self.source.path))}, with no training")
         for key, (old, new) in self.plan.changes.items():
             log.line(f"redone with {key} = {json.dumps(new)}, which was {json.dumps(old)}")
-        log.line(f"redone on hardware:{setup.hardware}")
-        if {start.sources_sha256 for start in trained.starts} != {sources_digest(self.plan.script)}:
-            log.line("warning: the script is now other code than that which trained this run")
+        kernels = setup.selection.kernels
+        names = kernels.attention.__name__, kernels.segment_attention.attend.__name__
+        log.line(f"redone by {' and '.join(names)}, on hardware:{setup.hardware}")
+        if self.plan.script != build_script(self.config, self.data.tokenizer):
+            log.line("redone by the code of the installed bese, not by the run's older script")
+        if OTHER_CODE in departures(self.plan.script, self.plan.log):
+            log.line(f"warning: {OTHER_CODE}")
+        if self.plan.moves_grid:
+            log.line(f"warning: {OTHER_GRID}")
         log.line(f"code_sha256:{hashlib.sha256(self.plan.script).hexdigest()}")
         return log_export(setup, blob) if blob else export_stage(setup, trained)
 
-    def with_old_codes(self, draft: RunFolder) -> bytes | None:
+    def with_old_codes(self, setup: Setup) -> bytes | None:
         """The model file with only its eval settings changed, if that will do."""
         if not self.plan.keeps_codes:
             return None
         blob = self.source.model.read_bytes()
-        if self.plan.changes:
+        changes = self.plan.changes.items()
+        if new := {k.removeprefix("eval."): v for k, (_, v) in changes if k.startswith("eval.")}:
             meta = MODEL_FORMAT.unpack(blob, str(self.source.model)).meta
-            new = {
-                key.removeprefix("eval."): value for key, (_, value) in self.plan.changes.items()
-            }
             blob = MODEL_FORMAT.with_meta(blob, meta | {"eval": meta["eval"] | new})
-        if len(blob) > self.plan.budget and self.source.has_weights():
-            return None
+        if (excess := len(blob) - self.plan.budget) > 0:
+            over = f"the new settings take the model file {excess:,} byte(s) over its cap"
+            setup.log.line(
+                f"warning: {over}" + ", so it is rounded again" * self.source.has_weights()
+            )
+            if self.source.has_weights():
+                return None
         if (total := len(blob) + len(self.plan.script)) > self.config.export.max_bytes:
             raise BeseError(
                 f"{self.source.model} and the script would take {total:,} bytes, over "
                 f"export.max_bytes, and there is no {self.source.weights.name} to round again. "
                 "Score it with `bese-lm eval`."
             )
-        write_atomic(draft.model, blob)
+        write_atomic(setup.keeper.folder.model, blob)
         return blob
 
     def finish(self, setup: Setup, trained: Trained, result: str, place: Path) -> None:
@@ -211,12 +225,13 @@ def export_runs(
     with TemporaryDirectory() as scratch:
 
         def plan() -> list[ExportPlan]:
-            runs = find_run_folders(source)
-            if real_path(out).is_relative_to(real_path(source)) and runs[0].path != source:
-                raise BeseError(f"--out {out} is in {source}. Choose a folder outside it.")
+            runs = exportable_runs(source)
+            places = [out / run.path.relative_to(source) for run in runs]
+            if runs[0].path != source:
+                require_room(source, out, places)
             return [
-                ExportPlan(run, out / run.path.relative_to(source), settings, data, Path(scratch))
-                for run in runs
+                ExportPlan(run, place, settings, data, Path(scratch))
+                for run, place in zip(runs, places, strict=True)
             ]
 
         planned = world.on_all(plan)
@@ -227,10 +242,31 @@ def export_runs(
                 monitor.line(f"{each.out.path}: {'finished, skipped' if each.done else 'written'}")
     made = [each.out for each in planned]
 
-    def tabulate(sweep: Path) -> str:
-        runs = [read_finished(run) for run in made if run.path.parent == sweep]
-        save_sweep(sweep, runs)
-        return seed_table(runs)
-
     sweeps = dict.fromkeys(run.path.parent for run in made if run.path != out)
-    return world.on_first(lambda: [*map(tabulate, sweeps)])
+    return world.on_first(lambda: [table for sweep in sweeps for table in tabulate(sweep)])
+
+
+def exportable_runs(source: Path) -> list[RunFolder]:
+    """A point of a grid that has no result at all, as when it diverged, is passed over."""
+    runs = find_run_folders(source)
+    scored = {run.path.parent for run in runs if run.result.exists()}
+    return [run for run in runs if run.path.parent in scored] or runs
+
+
+def require_room(source: Path, out: Path, places: list[Path]) -> None:
+    """For several runs: `out` holds no others."""
+    if real_path(out).is_relative_to(real_path(source)):
+        raise BeseError(f"--out {out} is in {source}. Choose a folder outside it.")
+    for other in [out, *folders_in(out)]:
+        if RunFolder(other).config.exists() and other not in places:
+            raise BeseError(f"{other} already holds another run. Choose another --out.")
+
+
+def tabulate(sweep: Path) -> list[str]:
+    """A mean over different recipes would say nothing."""
+    recipe, *others = find_recipes(sweep)
+    if others or not all(run.is_finished() for run in recipe.runs):
+        return []
+    runs = [*map(read_finished, recipe.runs)]
+    save_sweep(sweep, runs)
+    return [seed_table(runs)]

@@ -43,7 +43,7 @@ class Scheduler:
                 if job:
                     self.start(job, launcher, wandb)
                 elif launcher.running:
-                    self.settle(*launcher.wait())
+                    self.settle_next(launcher)
         if launcher.signals and self.failures:
             raise [*self.failures.values()][-1]
         if launcher.signals:  # it came too late to stop the runs
@@ -84,6 +84,14 @@ class Scheduler:
         self.say(f"{sweep.name(seed)}: {doing}")
         self.waiting.remove(job)
         launcher.start(job, command)
+
+    def settle_next(self, launcher: Launcher[Job]) -> None:
+        try:
+            self.settle(*launcher.wait())
+        except BeseError as error:
+            if launcher.running:
+                self.say(f"The sweep stops once the runs in progress have ended: {error}")
+            raise
 
     def settle(self, job: Job, status: int) -> None:
         if status:

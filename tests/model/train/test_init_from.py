@@ -18,7 +18,7 @@ STILL = sets(*(f"train.{kind}_lr=0" for kind in ("matrix", "table", "scalar")))
 
 
 @pytest.mark.parametrize(
-    ("source", "score"), [("", "pre_quant_val_bpb"), ("model.bin", "roundtrip_val_bpb")]
+    ("source", "score"), [("weights.bin", "pre_quant_val_bpb"), ("model.bin", "roundtrip_val_bpb")]
 )
 def test_a_run_starts_from_the_weights_of_another(run, tiny, tmp_path, source, score):
     bese_lm("train", *tiny, *STILL, "--init-from", run / source, "--out", tmp_path).ok()

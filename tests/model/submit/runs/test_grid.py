@@ -75,10 +75,14 @@ def test_values_of_an_eval_setting_share_one_training(commands, tiny, tmp_path):
 
 @pytest.mark.slow
 def test_a_value_that_diverges_does_not_stop_the_others(commands, tiny, tmp_path):
-    flags = ["--seeds=1,2", "--jobs=1", "--vary=train.scalar_lr=1e30,0.025", "--out", tmp_path]
-    outcome = bese_lm("sweep", *tiny, *flags)
+    flags = ["--seeds=1,2", "--jobs=1", "--vary=train.scalar_lr=1e30,0.025,0.02"]
+    outcome = bese_lm("sweep", *tiny, *flags, "--out", tmp_path / "g")
     outcome.refused("train.scalar_lr=1e+30 seed 1 stopped")
-    assert len(commands.started) == 3 and "train.scalar_lr=0.025" in outcome.out.split("rank")[-1]
+    assert len(commands.started) == 5 and "train.scalar_lr=0.025" in outcome.out.split("rank")[-1]
+    (note,) = bese_lm("compare", tmp_path / "g", "--json").json()["notes"]
+    assert "1e+30/seed1 is not finished" in note
+    bese_lm("export", tmp_path / "g", "--out", tmp_path / "new").ok()
+    assert len(list(tmp_path.glob("new/*/sweep.json"))) == 2
 
 
 @pytest.mark.slow
