@@ -21,6 +21,7 @@ def plain_environment():
         patch.setenv("CUDA_VISIBLE_DEVICES", "")
         patch.setenv("WANDB_MODE", "offline")
         patch.setenv("WANDB_ERROR_REPORTING", "false")
+        patch.setattr("model.submit.check.model.SAMPLE_CHARACTERS", 400)  # most of check's time
         yield
 
 
