@@ -94,3 +94,11 @@ def test_the_files_of_version_2_open(tmp_path):
     assert "probe" in MODEL_FORMAT.unpack(folder.model.read_bytes(), "model.bin").arrays
     first, _ = folder.add_start(Start("elsewhere", "0"), first=False)
     assert first.hardware == result.hardware
+
+
+@pytest.mark.slow
+def test_a_run_of_version_3_is_exported_from_its_kept_weights(tmp_path):
+    prepare(bese.load("bese288"), [STORED / "text.txt"], [STORED / "val.txt"], tmp_path / "data")
+    stored, new = STORED.with_name("version3"), tmp_path / "new"
+    bese_lm("export", stored, "--data", tmp_path / "data", "--out", new).ok()
+    assert result_of(new)["val_bpb"] == pytest.approx(result_of(stored)["val_bpb"], abs=0.005)
