@@ -75,7 +75,7 @@ def test_the_leaderboard_lists_a_sweep_and_an_entry(released, name):
 @pytest.mark.slow
 def test_a_sweep_is_plotted(released):
     bese_lm("plot", released / "sweep", "--out", released / "runs.svg").ok()
-    assert "sweep/seed2" in (released / "runs.svg").read_text()
+    assert "sweep/seed1, seed2" in (released / "runs.svg").read_text()
 
 
 def test_a_sweep_skips_its_finished_seeds(released):

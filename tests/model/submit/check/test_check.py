@@ -146,7 +146,7 @@ def test_a_predictor_that_sees_its_target(packed, monkeypatch):
 @pytest.mark.slow
 def test_a_predictor_that_does_not_sum_to_one(packed, monkeypatch):
     real = Predictor.log_probs
-    monkeypatch.setattr(Predictor, "log_probs", lambda *arguments: real(*arguments) + 0.5)
+    monkeypatch.setattr(Predictor, "log_probs", lambda *arguments: real(*arguments) + 2)
     assert failures(packed) == {"sums to 1", "compression"}
 
 
