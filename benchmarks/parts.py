@@ -85,9 +85,8 @@ class Bench:
         folder = self.out / "shards" / f"{kind}-{size}"
         if not (folder / "manifest.json").exists():
             file = folder.with_suffix(".model" if kind == "sentencepiece" else ".json")
-            call(
-                "bese", "learn", self.train, f"--kind={kind}", f"--vocab-size={size}", "--out", file
-            )
+            wanted = [f"--kind={kind}", f"--vocab-size={size}"]
+            call("bese", "learn", self.train, *wanted, "--out", file)
             texts = ["--train", self.train, "--val", self.val, "--normalize=challenge"]
             call("bese", "prepare", "--tokenizer", file, *texts, "--out", folder)
         return folder
@@ -103,7 +102,8 @@ class Bench:
         if group in VOCABULARIES:
             for kind in ("sentencepiece", "bese-words"):
                 size = VOCABULARIES[group]
-                yield self.sweep(f"{kind} {size}", "", kind, size)
+                compiled = "train.compile=true" * (size > 1024)  # which pays for a wide output
+                yield self.sweep(f"{kind} {size}", compiled, kind, size)
             return
         base = self.sweep("base")
         if group in TRAINING:

@@ -96,11 +96,11 @@ def test_under_nohup_a_sweep_goes_on_with_no_terminal(tiny, tmp_path, ranks, see
 def test_a_signal_too_late_for_one_seed_stops_the_sweep_before_the_next(
     tiny, tmp_path, monkeypatch
 ):
-    def signalled_at_the_end(child, real=subprocess.Popen.wait):
-        status = real(child)
-        signal.raise_signal(signal.SIGTERM)
+    def signalled_at_the_end(child, real=subprocess.Popen.poll):
+        if (status := real(child)) is not None:
+            signal.raise_signal(signal.SIGTERM)
         return status
 
-    monkeypatch.setattr(subprocess.Popen, "wait", signalled_at_the_end)
+    monkeypatch.setattr(subprocess.Popen, "poll", signalled_at_the_end)
     bese_lm("sweep", "--seeds=1,2", *tiny, "--out", tmp_path).refused("after seed 1")
     assert [path.name for path in tmp_path.iterdir()] == ["seed1"]
