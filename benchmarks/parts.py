@@ -34,7 +34,6 @@ TRAINING = {
         "the records' rates and decays": "train.matrix_lr=0.028 train.table_lr=0.03 "
         "train.scalar_lr=0.02 train.table_decay=0.085 train.scalar_decay=0.02 "
         "train.last_decay_share=0.5",
-        "EMA-Nesterov": "train.lookahead=0.6",
     },
     "without": {
         "no row normalisation": "train.normalize_rows=false",

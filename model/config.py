@@ -137,7 +137,6 @@ class TrainConfig(Section):
     normalize_rows: bool = False
     polar_express: bool = False
     adam_beta2: float = setting(0.95, 0, 0.999999)
-    lookahead: float = setting(0.0, 0, 1)
     grad_clip: float = setting(0.3, 0)
     warmup_steps: int = setting(0, 0)
     warmdown_steps: int = setting(5000, 0)

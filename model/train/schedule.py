@@ -10,7 +10,6 @@ from model.config import TrainConfig
 WHOLE_CONTEXT = 3  # a context is counted in thirds of `model.seq_len`
 CLIMB_STEPS = 32  # in which the rate comes back after the context has grown
 DECAY_FALL = 0.3  # the last share of training, over which Muon's decay falls
-LOOKAHEAD_FROM, LOOKAHEAD_UNTIL = 0.15, 0.75  # shares of training
 
 
 def context_tokens(seq_len: int, context: int) -> int:
@@ -33,7 +32,6 @@ class Phase:
     qat: bool
     context: int = WHOLE_CONTEXT
     decay: float = 1.0  # share of Muon's weight decay
-    lookahead: float = 0.0  # share of the weights' recent mean change that is added first
 
 
 @dataclass
@@ -74,9 +72,7 @@ class Schedule:
         if grown_at:
             warmth *= min(1.0, (step + 1 - grown_at) / CLIMB_STEPS)
         decay = 1 - (1 - config.last_decay_share) * max(0.0, 1 - (1 - progress) / DECAY_FALL)
-        rate *= warmth
-        lookahead = config.lookahead * rate * (LOOKAHEAD_FROM <= progress < LOOKAHEAD_UNTIL)
-        return Phase(rate, momentum, recurrent, qat, self.context(progress), decay, lookahead)
+        return Phase(warmth * rate, momentum, recurrent, qat, self.context(progress), decay)
 
     def context(self, progress: float) -> int:
         if progress < self.config.short_context_until:

@@ -17,9 +17,6 @@ from model.train.schedule import WHOLE_CONTEXT, Phase
 from model.world import World
 
 SAFE_LOGIT = 60  # fp32 holds the exponentials of logits within this, and their sum
-# EMA-Nesterov needs the moving average of the weights' changes. That is (1 - decay) / decay times
-# their distance from their own moving average, the trail, which takes fewer sweeps to keep.
-TRAIL_DECAY = 0.99
 
 
 def summed_loss(
@@ -52,9 +49,6 @@ class Trainer:
             # The other ranks hold zeros where rank 0 drew, and its own values elsewhere.
             world.add_up(weight.detach().mul_(world.rank == 0))
         self.average = {name: weight.detach().clone() for name, weight in self.weights.items()}
-        self.copies = {"weight": self.weights, "average": self.average}  # by name in a checkpoint
-        if config.train.lookahead:
-            self.copies["trail"] = {name: each.clone() for name, each in self.average.items()}
 
         self.loss = compile_graph(summed_loss) if compiled else summed_loss
         grid = torch.tensor(qat_step, device=world.device), config.export.levels
@@ -77,10 +71,6 @@ class Trainer:
     def step(self, passes: list[Pass], phase: Phase, number: int) -> Tensor:
         """Queue step `number`, counted from 1. Returns the global batch's mean loss, unread."""
         loss = torch.zeros((), device=self.world.device)
-        if self.config.lookahead and number == 1:  # the weights may have been loaded since
-            self.pull("trail", "weight", 1.0)
-        if phase.lookahead:
-            self.pull("weight", "trail", -phase.lookahead * (1 - TRAIL_DECAY) / TRAIL_DECAY)
         for part in passes:
             share = self.pass_loss(part, phase) / self.config.batch_tokens
             share.backward()
@@ -90,23 +80,17 @@ class Trainer:
                 if weight.grad is None:  # this rank had no rows
                     weight.grad = torch.zeros_like(weight)
             loss = step_optimizers(self.optimizers, loss, phase, self.config.grad_clip, self.world)
-        # This share gives the bias-corrected average: the start values have no part in it.
-        decay = self.config.ema_decay
-        self.pull("average", "weight", (1 - decay) / (1 - decay**number))
-        if self.config.lookahead:
-            self.pull("trail", "weight", 1 - TRAIL_DECAY)
+            # This weight gives the bias-corrected average: the start values have no part in it.
+            decay = self.config.ema_decay
+            recent = (1 - decay) / (1 - decay**number)
+            torch._foreach_lerp_([*self.average.values()], [*self.weights.values()], recent)
         self.model.zero_grad()
         return loss
 
-    @torch.no_grad()
-    def pull(self, kind: str, towards: str, share: float) -> None:
-        torch._foreach_lerp_([*self.copies[kind].values()], [*self.copies[towards].values()], share)
-
     def state(self) -> dict[str, Tensor]:
         """A copy on the CPU that any number of ranks can restore. All ranks must call it."""
-        kinds = self.copies | {
-            kind: optimizer.state() for kind, optimizer in self.optimizers.items()
-        }
+        kinds = {"weight": self.weights, "average": self.average}
+        kinds |= {kind: optimizer.state() for kind, optimizer in self.optimizers.items()}
         return {
             f"{kind}.{name}": tensor.detach().to("cpu", copy=True)
             for kind, tensors in kinds.items()
@@ -116,13 +100,13 @@ class Trainer:
     def fits(self, state: dict[str, Tensor]) -> bool:
         """Whether `state` is of this network and these optimisers."""
         shapes = {name: tensor.shape for name, tensor in named_after("weight", state).items()}
-        kinds = {name.partition(".")[0] for name in state} - self.copies.keys()
+        kinds = {name.partition(".")[0] for name in state} - {"weight", "average"}
         own = {name: weight.shape for name, weight in self.weights.items()}
         stateful = {kind for kind, optimizer in self.optimizers.items() if optimizer.state()}
         return shapes == own and stateful <= kinds <= self.optimizers.keys()
 
     def restore(self, state: dict[str, Tensor]) -> None:
-        for kind, tensors in self.copies.items():
+        for kind, tensors in (("weight", self.weights), ("average", self.average)):
             for name, tensor in tensors.items():
                 tensor.detach().copy_(state[f"{kind}.{name}"])
         for kind, optimizer in self.optimizers.items():

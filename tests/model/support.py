@@ -117,7 +117,6 @@ EVERY_PART = sets(
     *("model.two_lanes=true", "model.smear_gate=true", "model.documents_apart=true"),
     *("train.short_context_until=0.5", "train.medium_context_until=0.75", "train.row_tokens=128"),
     *("train.table_decay=0.085", "train.scalar_decay=0.02", "train.last_decay_share=0.5"),
-    "train.lookahead=0.6",
 )
 
 
