@@ -96,17 +96,22 @@ def curve_of(folder: RunFolder, along: str, curve: str) -> np.ndarray:
 
 
 def band(curves: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """Places, and (curves, places) of values. Only the stretch that all curves have counts."""
-    start, end = max(curve[0, 0] for curve in curves), min(curve[-1, 0] for curve in curves)
-    longest = max(curves, key=len)[:, 0]
-    places = np.unique(longest.clip(min(start, end), end))
-    return places, np.array([np.interp(places, *curve.T) for curve in curves])
+    """Places, and (curves, places) of values.
+
+    Seeds end after different steps and times. The schedule follows a run's progress, so each curve
+    is stretched to end where they do on average.
+    """
+    end = np.mean([curve[-1, 0] for curve in curves])
+    stretched = [curve * [end / (curve[-1, 0] or 1), 1] for curve in curves]
+    start = max(curve[0, 0] for curve in stretched)
+    places = np.unique(max(stretched, key=len)[:, 0].clip(start))
+    return places, np.array([np.interp(places, *curve.T) for curve in stretched])
 
 
 def draw_curves(axes: Axes, recipes: Sequence[Recipe], along: str, curve: str) -> None:
     """The mean of the seeds, in a band from the lowest to the highest."""
     for index, recipe in enumerate(recipes):
-        # A seed that is still training would cut the others short.
+        # A seed that is still training has not reached its end.
         runs = [run for run in recipe.runs if run.result.exists()] or recipe.runs
         if curves := [points for run in runs if len(points := curve_of(run, along, curve))]:
             places, values = band(curves)

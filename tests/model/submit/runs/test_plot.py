@@ -31,10 +31,10 @@ def test_a_recipe_is_its_seeds_wherever_they_lie_and_a_repeat_is_another(sweep, 
     assert [recipe.seeds for recipe in recipes] == [{1, 2, 3}, {3}, {3}]
 
 
-def test_a_band_covers_what_all_seeds_reached():
-    curves = [np.array([[0, 4], [2, 2], [4, 0]]), np.array([[1, 5], [3, 3]])]
+def test_a_band_joins_seeds_at_equal_progress():
+    curves = [np.array([[0, 4], [2, 2], [4, 0]]), np.array([[1, 5], [2, 3]])]
     places, values = band(curves)
-    assert places.tolist() == [1, 2, 3] and values.tolist() == [[3, 2, 1], [5, 4, 3]]
+    assert places.tolist() == [1.5, 3] and values.tolist() == [[2, 0], [5, 3]]
 
 
 def test_the_parts_add_up_to_the_submission(run):
