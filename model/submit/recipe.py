@@ -29,7 +29,9 @@ def find_run_folders(path: Path) -> list[RunFolder]:
 
 
 def settings_of(folder: RunFolder) -> Settings:
-    return stated_settings(read_text_file(folder.config), folder.config)
+    if not (text := read_text_file(folder.config)).strip():
+        raise BeseError(f"{folder.config} is empty. Restore it.")
+    return stated_settings(text, folder.config)
 
 
 def recipe_of(folder: RunFolder) -> str:

@@ -71,6 +71,12 @@ def test_scores_on_different_texts_are_refused(sweep, tmp_path):
     assert not (tmp_path / "p.png").exists()
 
 
+def test_an_empty_config_does_not_pass_for_the_defaults(sweep, tmp_path):
+    other = edited(sweep, tmp_path / "other")
+    (other / "seed1/config.toml").write_text("")
+    bese_lm("compare", sweep, other / "seed1").refused("config.toml is empty")
+
+
 def test_what_weakens_a_comparison_is_said(sweep, tmp_path):
     odd = edited(sweep, tmp_path / "\x1b[2Jodd", lossless=False, hardware="other")
     (odd / "seed3/model.bin").unlink()
