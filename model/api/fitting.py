@@ -55,6 +55,8 @@ def fit(
         chosen["train.seed"] = as_seed(seed)
     if data is not None:
         chosen["data.path"] = str(paths["data"])
+    if init_from is not None:
+        chosen["train.init_from"] = str(paths["init_from"])
     request: dict[str, Any] = {name: str(path) for name, path in paths.items()}
     if isinstance(config, str) and not config.startswith("~"):
         request["config"] = config  # "./demo" is a file, and as a Path it would be a shipped name

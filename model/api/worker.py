@@ -22,10 +22,10 @@ def stop_with_the_caller() -> None:
 
 
 def train(request: dict[str, Any]) -> dict[str, Any]:
-    out, init_from = (Path(request[k]) if k in request else None for k in ("out", "init_from"))
+    out = Path(request["out"]) if "out" in request else None
     name, settings, resume = request.get("config"), request["settings"], request["resume"]
     try:
-        folder = train_run(name, settings, out, resume, [PrintMonitor()], init_from)
+        folder = train_run(name, settings, out, resume, [PrintMonitor()])
         return {"folder": str(folder.path), "result": json.loads(folder.saved_result().to_json())}
     except (BeseError, OSError) as error:
         return {"error": cause_of(error)}

@@ -39,5 +39,5 @@ def train(
         from model.train.mirror import WandbMonitor
 
         monitors.append(WandbMonitor())
-    settings = user_settings(seed, data, assignments or [])
-    train_run(config, settings, out, resume, monitors, init_from)
+    settings = user_settings(seed, data, assignments or [], init_from)
+    train_run(config, settings, out, resume, monitors)

@@ -90,14 +90,14 @@ class PackedSubmission(Submission):
     def checksums(self) -> Finding:
         if not self.logs:
             return unchecked("the logs carry no checksums")
-        faults = []
-        for path, key, logs, logged in (
-            (self.script, "code_sha256", self.logs, self.script_of),
-            (self.model, "model_sha256", [self.model_log] if self.model_log else [], None),
+        faults, script, model = [], start_of(self.script, -1), start_of(self.model, -1)
+        model_logs = [self.model_log] if self.model_log else []
+        for path, key, content, logged in (
+            (self.script, "code_sha256", script, [(log, self.script_of(log)) for log in self.logs]),
+            (self.model, "model_sha256", model, [(log, model) for log in model_logs]),
         ):
-            content = start_of(path, -1)
             stated = [(self.claims.get(key), content)]
-            stated += [(log.word(key), logged(log) if logged else content) for log in logs]
+            stated += [(log.word(key), file) for log, file in logged]
             if any(digest != hashlib.sha256(file).hexdigest() for digest, file in stated):
                 faults.append(f"{path.name} does not have the logged checksum")
         mixed = [log for log in self.logs if len(logged_values(log.text, "sources_sha256")) > 1]

@@ -35,10 +35,8 @@ def train_run(
     out: Path | None,
     resume: bool,
     monitors: Sequence[Monitor],
-    init_from: Path | None = None,
 ) -> RunFolder:
     """`name` is a shipped config or a file. Every rank of a torchrun must call it."""
-    settings = settings | ({"train.init_from": str(init_from)} if init_from else {})
     with join_world() as world, TemporaryDirectory() as scratch:
         run = open_run(name, settings, out, resume, world, monitors, Path(scratch))
         run.execute(resume)
