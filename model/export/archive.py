@@ -18,6 +18,7 @@ import numpy as np
 
 from bese.errors import BeseError
 from model.export.entropy import ans_decode, ans_encode
+from model.export.tokenizer_form import pack_tokenizer, unpack_tokenizer
 
 ARCHIVE_PREFIX = struct.Struct("<8sII")
 DIGEST_BYTES = 32
@@ -40,6 +41,8 @@ def pack_array(array: np.ndarray, codec: str) -> bytes:
         return array.tobytes()
     if codec == "ans":
         return ans_encode(array)
+    if codec == "tokenizer":
+        return pack_tokenizer(array.tobytes())
     # First bytes first, then second bytes: high bytes are much alike, low ones are noise.
     planes = np.frombuffer(array.tobytes(), np.uint8).reshape(-1, array.itemsize).T
     if codec == "zlib":
@@ -52,6 +55,8 @@ def unpack_array(stored: memoryview, codec: str, dtype: np.dtype, shape: list[in
         return np.frombuffer(stored, dtype).reshape(shape).copy()
     if codec == "ans":
         return ans_decode(stored, shape)
+    if codec == "tokenizer":
+        return np.frombuffer(unpack_tokenizer(bytes(stored), math.prod(shape)), np.uint8)
     reader = (
         zlib.decompressobj() if codec == "zlib" else lzma.LZMADecompressor(**lzma_options(codec))
     )
@@ -79,7 +84,7 @@ class ArchiveFormat:
     version: int
 
     def pack(self, meta: dict[str, Any], arrays: dict[str, tuple[np.ndarray, str]]) -> bytes:
-        """Each array comes with its codec: "raw", "ans", "zlib" or a key of LZMA_FILTERS."""
+        """Each array comes with its codec: "raw", "ans", "zlib", "tokenizer" or an LZMA one."""
         with ThreadPoolExecutor() as pool:
             parts = list(pool.map(lambda entry: pack_array(*entry), arrays.values()))
         index = [

@@ -1,6 +1,5 @@
 """Spending the byte cap: the step that should fit, and the search for the one that does."""
 
-import lzma
 import math
 from dataclasses import dataclass
 
@@ -9,6 +8,7 @@ from model.config import Config, ExportConfig
 from model.export.gptq import CalibratedRounding
 from model.export.modelfile import INT8_LEVELS, TrainedModel, add_probe, draft_model
 from model.export.quantize import require_finite
+from model.export.tokenizer_form import pack_tokenizer
 from model.nn.gpt import GPT
 from model.nn.network import declarations
 from model.nn.weights import Role
@@ -39,7 +39,7 @@ def plan_size(config: Config, tokenizer: bytes, budget: int) -> SizePlan:
     pairs = min(config.train.ngram_pairs, config.model.vocab_size**2 // 2)
     extra_bits = math.log2(INT8_LEVELS / export.levels) * (export.method == "nearest")
     fixed = (
-        len(lzma.compress(tokenizer))
+        len(pack_tokenizer(tokenizer))
         + 1.5 * (pairs + config.model.vocab_size) * bool(config.train.ngram_tokens)
         + 2 * (parameters - weights)
         + sum(each.shape[:-1].numel() for each in coded) / 2

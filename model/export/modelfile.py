@@ -19,7 +19,7 @@ from model.nn.ngram import NgramTable
 from model.nn.probe import PROBE_SHAPE, exact_network, probe_logits
 from model.nn.weights import Declarations, Role
 
-MODEL_FORMAT = ArchiveFormat("model file", b"BESEMODL", 2)  # version 1 has no probe
+MODEL_FORMAT = ArchiveFormat("model file", b"BESEMODL", 3)  # version 1 has no probe
 INT8_LEVELS = 127
 PROBE_TOLERANCE = 1e-5  # the probe is stored as fp32
 
@@ -87,7 +87,7 @@ def draft_model(
     arrays["ngram.after_token"] = model.ngrams.after_token.int().numpy(), "lzma"
     arrays["ngram.pair_gaps"] = gaps.astype(np.uint32), "lzma"
     arrays["ngram.after_pair"] = model.ngrams.after_pair.numpy().astype(np.uint16), "lzma"
-    arrays["tokenizer"] = np.frombuffer(model.tokenizer, np.uint8), "text"
+    arrays["tokenizer"] = np.frombuffer(model.tokenizer, np.uint8), "tokenizer"
     arrays["probe"] = np.zeros(PROBE_SHAPE, "<f4"), "raw"
     meta = {
         "model": asdict(model.config),
