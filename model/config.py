@@ -163,6 +163,7 @@ class ExportConfig(Section):
     coder: str = "lzma"
     max_bytes: int = setting(MAX_BYTES, 1)
     max_model_bytes: int = setting(MAX_BYTES, 1)
+    compact_script: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -86,10 +86,13 @@ def estimate(
     if as_json:
         print(json.dumps(figures))
         return
+    stand_in = figures["stand_in"]
+    doubt = f", for the stand-in {printable(stand_in)}. Name yours with --data." if stand_in else ""
     print(
         f"parameters      {figures['parameters']:,}\n"
         f"bytes           {figures['bytes_code']:,} of code, "
         f"{figures['bytes_for_model']:,} left for the model file\n"
+        f"tokenizer       {figures['bytes_tokenizer']:,} bytes of that{doubt}\n"
         f"bits a weight   {figures['bits_per_weight']:.2f} in the layer matrices"
         f"{'' if figures['fits'] else ', too few: this model will not fit'}\n"
         f"FLOPs a step    {figures['flops_per_step']:.3g}, and "

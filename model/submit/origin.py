@@ -9,7 +9,8 @@ import torch
 from model.config import Config, ModelConfig
 from model.nn.gpt import GPT
 from model.nn.probe import exact_network, probe_logits
-from model.submit.script import build_script
+from model.submit.script import readable_script
+from model.train.identity import CONFIG_LITERAL
 
 # `code_digest` of the script that each release generates.
 RELEASED_CODE = {
@@ -17,16 +18,16 @@ RELEASED_CODE = {
 }
 RELEASED_PROBE = 3.3699701  # of `stock_probe`, in those releases
 # Each matches plain literals and nothing else, so that no code can hide in what is left out.
-CONFIG = re.compile(rb'\nCONFIG = """(?:[^"\\]|\\.|"(?!""))*+"""\n', re.DOTALL)
 LITERALS = rb"""(?:    b(?:'(?:[^'\\\r\n]|\\.)*+'|"(?:[^"\\\r\n]|\\.)*+")\n)*+"""
 PLAIN = rb"TOKENIZER = \(\n%s\)" % LITERALS
 PACKED = rb"import base64\n\nTOKENIZER = lzma\.decompress\(base64\.b85decode\(\n%s\)\)" % LITERALS
-TOKENIZER = re.compile(rb"\n(?:%s|%s)\n" % (PLAIN, PACKED))
+DIGEST = rb'TOKENIZER = "[0-9a-f]{64}"'  # the other two are those of 0.1.0
+TOKENIZER = re.compile(rb"\n(?:%s|%s|%s)\n" % (DIGEST, PLAIN, PACKED))
 
 
 def code_digest(script: bytes) -> str | None:
     """Of the text before, between and after the config and the tokenizer."""
-    config = CONFIG.search(script)
+    config = re.search(CONFIG_LITERAL, script)
     tokenizer = TOKENIZER.search(script, config.end()) if config else None
     if not (config and tokenizer):
         return None
@@ -49,4 +50,4 @@ def is_our_code(script: bytes) -> bool:
     digest = code_digest(script)
     if digest in RELEASED_CODE:  # in an edited clone, our network is no longer the release's
         return abs(stock_probe() - RELEASED_PROBE) < 1e-5
-    return digest is not None and digest == code_digest(build_script(Config(), b""))
+    return digest is not None and digest == code_digest(readable_script(Config(), b""))

@@ -25,7 +25,7 @@ from model.submit.recipe import find_run_folders
 from model.submit.script import script_settings
 from model.submit.statistics import summarize
 from model.submit.tracks import NON_RECORD_TRACK, RECORD_TRACK
-from model.train.identity import binding
+from model.train.identity import READABLE_NAME, binding, is_compact
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,11 @@ def require_intact(run: FinishedRun) -> None:
     if hashlib.sha256(folder.script.read_bytes()).hexdigest() != result.code_sha256:
         raise BeseError(
             f"{folder.script} is not the file that the run wrote. Restore it, or run again."
+        )
+    if not folder.saved_source():
+        raise BeseError(
+            f"{folder.readable} is missing, or is not the script that {folder.script.name} was "
+            "made from. Copy it from the folder that the compact script came from."
         )
     if binding(run.settings | script_settings(folder.script)) != binding(run.settings):
         raise BeseError(
@@ -145,6 +150,7 @@ def pack_runs(source: Path, out: Path, credits: Credits) -> dict[str, Any]:
     # The largest model file goes in, since it is the one that must fit.
     shown = max(runs, key=lambda run: run.result.bytes_total)
     submission = describe(runs, shown, credits)
+    compact = is_compact(shown.folder.saved_script())
     tokenizer = bese.loads(
         stored_tokenizer(shown.folder.model.read_bytes(), str(shown.folder.model))
     )
@@ -156,7 +162,7 @@ def pack_runs(source: Path, out: Path, credits: Credits) -> dict[str, Any]:
         "requirements.txt": "numpy\ntorch>=2.9.1\n"
         + "sentencepiece\n" * pieces
         + requirement("constriction") * (shown.settings["export.coder"] == "ans")
-        + further_requirements(shown.folder.script),
+        + further_requirements(shown.folder.readable if compact else shown.folder.script),
     }
     out = out.resolve()
     with draft_folder(out.parent, f".{out.name}.") as draft:
@@ -164,6 +170,8 @@ def pack_runs(source: Path, out: Path, credits: Credits) -> dict[str, Any]:
             (draft / name).write_text(text, encoding="utf-8", errors="replace")
         tokenizer.save(draft / tokenizer_name)
         shutil.copyfile(shown.folder.script, draft / "train_gpt.py")
+        if compact:
+            (draft / READABLE_NAME).write_bytes(shown.folder.saved_source())
         shutil.copyfile(shown.folder.model, draft / "model.bin")
         for run in runs:
             shutil.copyfile(run.folder.log, draft / f"train_seed{run.result.seed}.log")

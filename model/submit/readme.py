@@ -7,6 +7,7 @@ from typing import Any
 from model.submit.departures import departures
 from model.submit.finished import FinishedRun, seed_table
 from model.submit.markup import markdown_text
+from model.train.identity import READABLE_NAME, is_compact
 
 TEMPLATE = """\
 # {name}
@@ -22,8 +23,8 @@ By {author} ({github_id}). {blurb}
 
 ## Run it
 
-`train_gpt.py` holds the code, the config and the tokenizer, and needs only `requirements.txt`.
-Make its shards with bese. `{tokenizer}` is a copy of the tokenizer inside the script.
+`train_gpt.py` holds the code and the config, and needs only `requirements.txt`.{compact}
+Make its shards with bese. `{tokenizer}` is a copy of the tokenizer inside `model.bin`.
 
     {prepare}
     torchrun --standalone --nproc-per-node {ranks} train_gpt.py --seed {model_seed} --data shards
@@ -41,6 +42,9 @@ the rules. The second also scores the model again.
 The score is the summed loss in bits, over the UTF-8 bytes of the validation text. The bytes are
 counted from the text itself. Every token is scored once, from earlier tokens only. {proof}
 """
+COMPACT = f"""
+Its code is compressed, and unpacks itself. Read `{READABLE_NAME}` in its place: that is the
+same program, as `bese-lm check` shows. Nothing needs it to run, so its bytes do not count."""
 LOSSLESS = """The tokens
 restore the text exactly, so the model can compress it to the size that its score implies:
 
@@ -73,6 +77,7 @@ def submission_readme(
         table=seed_table(runs),
         scope=f"This is {'' if official else 'not '}the challenge's full validation set.",
         tokenizer=tokenizer,
+        compact=COMPACT * is_compact(runs[0].folder.saved_script()),
         prepare=f"bese {'fineweb' if official else own_files} --tokenizer {tokenizer} --out shards",
         ranks=runs[0].result.ranks,
         proof=LOSSLESS if submission["lossless"] else LOSSY,

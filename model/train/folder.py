@@ -22,7 +22,7 @@ from model.settings import (
     format_config,
     read_config,
 )
-from model.train.identity import FREE_SETTINGS
+from model.train.identity import FREE_SETTINGS, READABLE_NAME, is_compact, readable_beside
 from model.train.result import RunResult
 
 # Settings that may still change while a run has its weights and no model file that counts.
@@ -64,6 +64,7 @@ class RunFolder:
     def __post_init__(self) -> None:
         self.config = self.path / "config.toml"
         self.script = self.path / "train_gpt.py"
+        self.readable = self.path / READABLE_NAME
         self.log = self.path / "train.log"
         self.metrics = self.path / "metrics.jsonl"
         self.checkpoint = self.path / "checkpoint.bin"
@@ -78,6 +79,18 @@ class RunFolder:
     def saved_script(self) -> bytes:
         """Empty if the folder was copied without it."""
         return self.script.read_bytes() if self.script.is_file() else b""
+
+    def saved_source(self) -> bytes:
+        """The script as people read it. Empty if the folder lacks it."""
+        script = self.saved_script()
+        return readable_beside(self.script) if is_compact(script) else script
+
+    def keep_readable(self, readable: bytes) -> None:
+        """Empty if the script is not compact, or ran with no readable one beside it."""
+        if readable:
+            write_atomic(self.readable, readable)
+        elif self.readable.exists() and not readable_beside(self.script):
+            self.readable.unlink()
 
     def saved_result(self) -> RunResult:
         content = read_json_object(self.result)

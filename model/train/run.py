@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 
 from bese.data.dataset import Dataset
@@ -22,7 +23,10 @@ from model.world import World
 
 
 class Run:
-    """`script` is the submission's train_gpt.py, whose bytes count against the cap."""
+    """`script` is the submission's train_gpt.py, whose bytes count against the cap.
+
+    If it is compact, `readable` is what it was made from.
+    """
 
     def __init__(
         self,
@@ -32,8 +36,9 @@ class Run:
         folder: RunFolder,
         world: World,
         monitors: Sequence[Monitor],
+        readable: bytes = b"",
     ) -> None:
-        self.config, self.data, self.script = config, data, script
+        self.config, self.data, self.script, self.readable = config, data, script, readable
         self.folder, self.world = folder, world
         self.log = RunLog(config, folder, [] if world.rank else monitors, data.lossless)
 
@@ -47,7 +52,8 @@ class Run:
         return finished
 
     def set_up(self) -> Setup:
-        return set_up(self.config, self.data, self.script, self.world, self.log)
+        setup = set_up(self.config, self.data, self.script, self.world, self.log)
+        return replace(setup, readable=self.readable)
 
     def execute(self, resume: bool) -> None:
         if self.admit(resume):

@@ -36,6 +36,7 @@ class Setup:
     selection: Selection
     compiled: bool
     hardware: str
+    readable: bytes = b""  # what a compact script was made from
 
     def predictor(self, model: TrainedModel) -> Predictor:
         return Predictor(model, self.world.device, self.selection.for_scoring)

@@ -1,6 +1,7 @@
 """The command line of the packed script, which has neither typer nor an encoder."""
 
 import argparse
+import hashlib
 import sys
 from pathlib import Path
 
@@ -11,7 +12,9 @@ from model.evaluate.score import Scorer
 from model.evaluate.validation import open_validation
 from model.export.modelfile import read_model
 from model.settings import apply_settings, parse_config, user_settings
+from model.train.compact import script_forms
 from model.train.folder import RunFolder, choose_folder
+from model.train.identity import is_compact, readable_beside
 from model.train.run import Run
 from model.train.runlog import PrintMonitor
 from model.train.startup import open_training_data
@@ -28,7 +31,7 @@ def score_file(path: Path, named: DataConfig, world: World) -> None:
         print(f"val_loss:{score.loss:.8f} val_bpb:{score.bpb:.8f}" + " lossy" * (not data.lossless))
 
 
-def run_script(script: Path, config_text: str, tokenizer: bytes) -> None:
+def run_script(script: Path, config_text: str, tokenizer_sha256: str) -> None:
     parser = argparse.ArgumentParser(description="Train, export and score this submission.")
     parser.add_argument("--seed", type=int)
     parser.add_argument("--data", type=Path, help="folder of shards (or set DATA_PATH)")
@@ -52,7 +55,7 @@ def run_script(script: Path, config_text: str, tokenizer: bytes) -> None:
                 score_file(flags.score, asked.data, world)
                 return
             config, data = world.on_all(lambda: open_training_data(asked, Path(asked.data.path)))
-            if data.tokenizer != tokenizer:
+            if hashlib.sha256(data.tokenizer).hexdigest() != tokenizer_sha256:
                 raise BeseError(
                     f"{config.data.path} holds shards of another tokenizer than this script's. "
                     "Prepare them as README.md says."
@@ -61,6 +64,11 @@ def run_script(script: Path, config_text: str, tokenizer: bytes) -> None:
                 lambda: choose_folder(flags.out, "run", config.train.seed, flags.resume)
             )
             code = script.read_bytes()
-            Run(config, data, code, RunFolder(out), world, [PrintMonitor()]).execute(flags.resume)
+            if is_compact(code):
+                readable = readable_beside(script)
+            else:
+                code, readable = script_forms(code, config)
+            run = Run(config, data, code, RunFolder(out), world, [PrintMonitor()], readable)
+            run.execute(flags.resume)
     except (BeseError, OSError) as error:
         sys.exit(describe_error(error))

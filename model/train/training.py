@@ -55,6 +55,7 @@ def open_folder(setup: Setup, step: int, resume: bool, held: ExitStack) -> list[
     script, folder, log = setup.script, setup.keeper.folder, setup.log
     start = Start(setup.hardware, sources_digest(script))  # a resumed run may change settings
     held.enter_context(folder.claim(setup.config, script, step, resume))
+    folder.keep_readable(setup.readable)
     starts = folder.add_start(start, first=not step)
     log.start()
     log.line(f"code_sha256:{hashlib.sha256(script).hexdigest()}")

@@ -138,6 +138,17 @@ def start(*arguments, env=(), cwd=None):
     )
 
 
+def without_our_packages(folder):
+    """An environment that has only torch and numpy, of all that bese may use."""
+    absent = ["bese", "model", "numba", "typer", "rich", "scipy", "sentencepiece", "constriction"]
+    absent += ["datasets", "wandb", "triton"]
+    folder.mkdir()
+    (folder / "sitecustomize.py").write_text(
+        f"import sys; sys.modules.update(dict.fromkeys({absent}))"
+    )
+    return {"PYTHONPATH": str(folder)}
+
+
 def torchrun(ranks, *arguments, nodes=1, node=0, port=None, **options):
     return start(
         *("-m", "torch.distributed.run", f"--nproc-per-node={ranks}", f"--nnodes={nodes}"),

@@ -2,6 +2,7 @@
 
 import hashlib
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -10,6 +11,7 @@ from bese.errors import BeseError
 from bese.text_files import read_json_object
 from model.config import MAX_BYTES, MAX_SECONDS
 from model.export.modelfile import MODEL_FORMAT
+from model.submit.check.compact import one_program
 from model.submit.check.findings import Finding, unchecked, verdict
 from model.submit.check.folder import Submission, overtime
 from model.submit.check.logs import TrainLog
@@ -17,7 +19,7 @@ from model.submit.departures import departures
 from model.submit.script import STAMP, script_settings, script_with
 from model.submit.statistics import summarize
 from model.train.folder import logged_values
-from model.train.identity import FREE_SETTINGS
+from model.train.identity import FREE_SETTINGS, READABLE_NAME, is_compact, readable_beside
 
 
 def start_of(path: Path, size: int) -> bytes:
@@ -43,6 +45,7 @@ def is_packed(folder: Path) -> bool:
     return (
         "bese_version" in read_claims(folder)
         or STAMP.encode() in start_of(folder / "train_gpt.py", 1024)
+        or is_compact(start_of(folder / "train_gpt.py", 1024))
         or start_of(folder / "model.bin", 8) == MODEL_FORMAT.magic
     )
 
@@ -57,11 +60,24 @@ class PackedSubmission(Submission):
         super().__init__(path, logs)
         self.model, self.claims = path / "model.bin", read_claims(path)
         self.has_model = self.model.is_file()
+        self.readable = path / READABLE_NAME
+        self.compact = is_compact(start_of(self.script, 1024))
         self.by_seed = {log.word("seed"): log for log in self.logs}
         table = self.claims.get("seed_results")
         rows = table.items() if isinstance(table, dict) else []
         self.seed_claims = {seed: row if isinstance(row, dict) else {} for seed, row in rows}
         self.model_log = self.by_seed.get(str(self.claims.get("model_seed")))
+
+    @cached_property
+    def same_program(self) -> Finding | None:
+        """Only for a folder that has, or should have, two scripts."""
+        two = self.compact or (self.script.is_file() and self.readable.exists())
+        return one_program(self.script, self.readable) if two else None
+
+    def source(self) -> bytes:
+        """The readable script stands for the compact one only if they are one program."""
+        same = self.same_program and self.same_program.status == "PASS"
+        return readable_beside(self.script) if same else start_of(self.script, -1)
 
     def missing_logs(self) -> list[str]:
         missing = [seed for seed in self.seed_claims if seed not in self.by_seed]
@@ -78,7 +94,8 @@ class PackedSubmission(Submission):
         return log.bytes_code != code + len(self.script_of(log)) - len(start_of(self.script, -1))
 
     def size(self) -> Finding:
-        code = sum(file.stat().st_size for file in self.path.glob("*.py"))
+        counted = {*self.path.glob("*.py")} - {self.readable if self.compact else None}
+        code = sum(file.stat().st_size for file in counted)
         model = self.model.stat().st_size if self.model.is_file() else 0
         faults = self.size_faults(code, model, self.entry.bytes_code or 0)
         if self.model_log and code + model != self.model_log.bytes_total:

@@ -15,7 +15,7 @@ from model.submit.check.findings import Finding, unchecked
 from model.submit.check.folder import Submission
 from model.submit.check.foreign import ForeignSubmission
 from model.submit.check.model import ModelChecks, ScoringProgress, attempt, lossless
-from model.submit.check.packed import PackedSubmission, is_packed, start_of
+from model.submit.check.packed import PackedSubmission, is_packed
 from model.submit.origin import is_our_code
 from model.submit.tracks import NON_RECORD_TRACK, is_eight_h100s
 from model.world import World
@@ -48,6 +48,8 @@ def check_rules(
     yield "files", folder.files()
     yield "size", folder.size()
     yield "checksums", folder.checksums()
+    if isinstance(folder, PackedSubmission) and folder.same_program:
+        yield "one program", folder.same_program
     yield "time", folder.time()
     yield "logs", folder.agreement()
     yield "byte count", folder.byte_count()
@@ -88,7 +90,7 @@ def model_rules(
     findings = [attempt(rule) for rule in rules]
     no_data = unchecked("give --data the validation shards to score the model again")
     score = attempt(lambda: model.rescore(data, progress)) if data else no_data
-    tied = is_our_code(start_of(folder.script, -1))
+    tied = is_our_code(folder.source())
     untied = unchecked("train_gpt.py is not the code that bese generates")
     if score.status == "FAIL" and not tied:
         hint = "If train_gpt.py scores in a way of its own, run it with --score"

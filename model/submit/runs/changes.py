@@ -45,10 +45,11 @@ def code_changes(first: RunFolder, second: RunFolder) -> list[str]:
     """Where a script is lost, or is that of a later export, only digests tell of training."""
     changed = []
     with suppress(OSError, SyntaxError, ValueError):
-        before, after = (definitions(folder.script.read_bytes()) for folder in (first, second))
-        changed = [name for name in {**before, **after} if before[name] != after[name]]
+        before, after = (definitions(folder.saved_source()) for folder in (first, second))
+        if before and after:
+            changed = [name for name in {**before, **after} if before[name] != after[name]]
     scripts_trained = all(
-        run.trained_by() == {sources_digest(run.saved_script())} for run in (first, second)
+        run.trained_by() == {sources_digest(run.saved_source())} for run in (first, second)
     )
     unseen = not scripts_trained and first.trained_by() != second.trained_by()
     return changed + ["the code that trained them"] * unseen

@@ -4,6 +4,7 @@ from typing import Any
 
 from model.config import Config
 from model.export.budget import COARSEST_STEP, plan_size
+from model.export.tokenizer_form import pack_tokenizer
 from model.nn.gpt import token_flops
 from model.submit.script import build_script
 
@@ -16,6 +17,8 @@ def estimate_run(config: Config, tokenizer: bytes) -> dict[str, Any]:
         "parameters": plan.parameters,
         "bytes_code": code,
         "bytes_for_model": budget,
+        "bytes_tokenizer": len(pack_tokenizer(tokenizer)),
+        "stand_in": None if config.data.path or config.data.tokenizer else config.data.stand_in,
         "bits_per_weight": round(plan.bits, 2),
         "fits": plan.step < COARSEST_STEP,
         "tokens_per_step": config.train.batch_tokens,

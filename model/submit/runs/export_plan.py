@@ -14,7 +14,8 @@ from model.submit.departures import OTHER_GRID
 from model.submit.finished import read_finished
 from model.submit.origin import is_our_code
 from model.submit.runs.opening import open_run_data
-from model.submit.script import build_script, script_with
+from model.submit.script import readable_script, script_with
+from model.train.compact import script_forms
 from model.train.folder import RunFolder
 from model.train.identity import binding, sources_digest
 from model.train.startup import require_coder
@@ -52,10 +53,10 @@ class ExportPlan:
                 f"--set {rounds_otherwise[0]}: {source.path} has no {source.weights.name}, so it "
                 "can be scored again, but not rounded again. Change only eval settings."
             )
-        self.own_script = source.saved_script()
-        self.script = self.choose_script(bool(rounds_otherwise))
+        chosen = self.choose_script(bool(rounds_otherwise))
+        self.script, self.readable = script_forms(chosen, self.config)
         self.budget = self.config.export.model_budget(len(self.script))
-        same_code = sources_digest(self.script) == sources_digest(self.own_script)
+        same_code = sources_digest(self.script) == sources_digest(source.saved_script())
         self.keeps_codes = not source.has_weights() or (
             self.intact and same_code and not rounds_otherwise
         )
@@ -89,11 +90,11 @@ class ExportPlan:
     def choose_script(self, rounds_otherwise: bool) -> bytes:
         """A model file that is not rounded again may fit only beside the script that it had."""
         only_scored = self.intact and not (rounds_otherwise or self.source.weights.exists())
-        if only_scored and is_our_code(self.own_script):
+        if only_scored and is_our_code(own := self.source.saved_source()):
             new = {key: value for key, (_, value) in self.changes.items()}
-            if script := script_with(self.own_script, new):
+            if script := script_with(own, new):
                 return script
-        return build_script(self.config, self.data.tokenizer)
+        return readable_script(self.config, self.data.tokenizer)
 
     def is_done(self) -> bool:
         """Whether --out holds this very export. Anything else in it is refused."""

@@ -32,7 +32,8 @@ def foresee_data(config: Config) -> tuple[Config, bytes]:
         return config, data.tokenizer
     tokenizer = bese.load(config.data.tokenizer or config.data.stand_in)
     size = config.model.vocab_size or tokenizer.vocab_size
-    return apply_settings(config, {"model.vocab_size": size}), tokenizer.to_bytes()
+    filled = {"model.vocab_size": size, "model.bos_id": tokenizer.bos_id}
+    return apply_settings(config, filled), tokenizer.to_bytes()
 
 
 def open_run_data(config: Config, scratch: Path) -> tuple[Config, Dataset]:

@@ -129,6 +129,7 @@ class Reexport:
         write_atomic(draft.metrics, "".join(json.dumps(row) + "\n" for row in rows))
         write_atomic(draft.config, format_config(config))
         write_atomic(draft.script, self.plan.script)
+        draft.keep_readable(self.plan.readable)
         if self.plan.is_demo:
             shutil.copytree(self.data.val[0].path.parent, draft.path / "data")
         setup.log.start()

@@ -12,7 +12,7 @@ from model.submit.finished import FinishedRun, read_finished, save_sweep
 from model.submit.recipe import find_run_folders
 from model.submit.runs.launch import as_flags, under_torchrun
 from model.submit.runs.opening import open_run_data
-from model.submit.script import build_script
+from model.submit.script import readable_script
 from model.train.caps import Cap, broken_caps
 from model.train.folder import RunFolder
 from model.train.identity import sources_digest
@@ -71,7 +71,7 @@ class Sweep:
         return finished
 
     def of_other_code(self, seeds: Sequence[int]) -> list[str]:
-        code = sources_digest(build_script(self.config, self.data.tokenizer))
+        code = sources_digest(readable_script(self.config, self.data.tokenizer))
         scripts = {run.path.name: run.saved_script() for run in map(self.folder, seeds)}
         return [name for name, script in scripts.items() if sources_digest(script) != code]
 

@@ -7,7 +7,8 @@ from tempfile import TemporaryDirectory
 
 from model.settings import Settings
 from model.submit.runs.opening import open_run_data, resolve_run
-from model.submit.script import build_script
+from model.submit.script import readable_script
+from model.train.compact import script_forms
 from model.train.folder import RunFolder
 from model.train.run import Run
 from model.train.runlog import Monitor
@@ -25,8 +26,8 @@ def open_run(
 ) -> Run:
     asked, folder = world.on_first(lambda: resolve_run(name, settings, out, resume))
     config, dataset = world.on_all(lambda: open_run_data(asked, scratch))
-    script = build_script(config, dataset.tokenizer)
-    return Run(config, dataset, script, RunFolder(folder), world, monitors)
+    script, readable = script_forms(readable_script(config, dataset.tokenizer), config)
+    return Run(config, dataset, script, RunFolder(folder), world, monitors, readable)
 
 
 def train_run(

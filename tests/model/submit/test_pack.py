@@ -12,25 +12,22 @@ from bese.errors import BeseError
 from model.settings import flatten_config, format_config
 from model.submit.pack import further_requirements
 from model.submit.script import build_script, script_settings
+from model.train.compact import make_compact
 from tests.commands import bese_lm
-from tests.model.support import ROOT, finish, result_of, sets, start, tiny_config, torchrun
+from tests.model.support import (
+    ROOT,
+    finish,
+    result_of,
+    sets,
+    start,
+    tiny_config,
+    torchrun,
+    without_our_packages,
+)
 
 pytestmark = pytest.mark.slow
 
 CREDITS = ["--author", "Team A", "--github-id", "team-a"]
-ABSENT = [
-    "bese",
-    "model",
-    "numba",
-    "typer",
-    "rich",
-    "scipy",
-    "sentencepiece",
-    "constriction",
-    "datasets",
-    "wandb",
-    "triton",
-]
 
 
 def test_submission_json_reports_the_runs(sweep, packed):
@@ -65,14 +62,11 @@ def test_the_script_imports_only_what_the_challenge_provides(packed):
 
 
 def test_the_script_alone_gives_the_packages_model_file(packed, tiny, corpus, tmp_path):
-    hidden, empty = tmp_path / "hidden", tmp_path / "empty"
-    hidden.mkdir()
+    empty = tmp_path / "empty"
     empty.mkdir()
-    (hidden / "sitecustomize.py").write_text(
-        f"import sys; sys.modules.update(dict.fromkeys({ABSENT}))"
-    )
     shutil.copy(packed / "train_gpt.py", empty)
-    env = {"PYTHONPATH": str(hidden), "DATA_PATH": str(corpus / "shards"), "RUN_ID": "again"}
+    env = without_our_packages(tmp_path / "hidden")
+    env |= {"DATA_PATH": str(corpus / "shards"), "RUN_ID": "again"}
     assert "ModuleNotFoundError" in finish(start("-c", "import bese", env=env, cwd=empty), status=1)
     finish(torchrun(2, "train_gpt.py", "--seed", 7, env=env, cwd=empty))
 
@@ -104,15 +98,20 @@ def test_a_researchers_edits_train_alike_from_the_clone_and_from_its_script(tiny
     assert result_of(ours)["val_bpb"] != result_of(run)["val_bpb"]
 
 
-def test_the_script_keeps_its_kernels(packed):
+def test_even_a_compact_script_keeps_its_kernels_and_compiles(packed, tmp_path):
     pytest.importorskip("triton")
+    (tmp_path / "train_gpt.py").write_bytes(make_compact((packed / "train_gpt.py").read_bytes()))
     program = """if True:
-        import torch, train_gpt as script
+        import linecache, torch, train_gpt as script
+        linecache.clearcache()  # as Inductor does
         script.number_format = lambda device: torch.bfloat16
         config = script.apply_settings(script.Config(), script.parse_config(script.CONFIG, ""))
         print(script.select_kernels(config, script.World(), compiled=False).report)
+        network, tokens = script.GPT(config.model, script.Kernels()), torch.arange(16)[None]
+        traced = torch.compile(network, backend="eager", fullgraph=True)
+        assert traced(tokens, True).equal(network(tokens, True))
     """
-    output = finish(start("-B", "-c", program, cwd=packed))
+    output = finish(start("-B", "-c", program, cwd=tmp_path))
     assert len(re.findall(r"Triton( \d+)? [\d.]+ ms", output)) == 4, output
 
 

@@ -85,6 +85,8 @@ def test_a_released_script_counts_as_our_code_until_our_network_is_edited(tmp_pa
         archive.extractall(tmp_path, filter="data")
     found = findings(tmp_path / "entry")
     assert with_status(found, "PASS") == [rule for rule in found if rule != "score"]
+    script = (tmp_path / "entry" / "train_gpt.py").read_bytes()
+    assert not is_our_code(script.replace(b"(\n    b", b"(\n    print() or b"))
     monkeypatch.setattr("model.nn.parts.RMS_EPSILON", 0.01)
     assert with_status(findings(tmp_path / "entry"), "SKIP") == [*NETWORK_RULES, "score"]
 
@@ -103,14 +105,13 @@ def test_an_unchecked_network_is_not_called_fit(run, tmp_path, monkeypatch, ours
     assert verdict["fit"] is fit and "not checked" in verdict["detail"]
 
 
-@pytest.mark.parametrize("tokenizer", [b"'\"\\\n{}", bytes(range(256)) * 50], ids=len)
-def test_no_code_hides_in_the_config_or_the_tokenizer(tokenizer):
-    script = build_script(tiny_config({"data.kind": 'a"""\\'}), tokenizer)
+def test_no_code_hides_in_the_config_or_the_tokenizer():
+    script = build_script(tiny_config({"data.kind": 'a"""\\'}), b"any")
     assert is_our_code(script)
     for old, new in (
         (b"[model]\n", b'"""; print(); """\n[model]\n'),
         (b'"""\n\n\n# ====', b'\\"""\n\n\n# ===='),
-        (b"(\n    b", b"(\n    print() or b"),
+        (b"\nTOKENIZER = ", b"\nTOKENIZER = print() or "),
         (b"\nCONFIG = ", b"\nCONFIG = f"),
     ):
         assert old in script and not is_our_code(script.replace(old, new))

@@ -1,6 +1,7 @@
 import pytest
 from torch.utils.flop_counter import FlopCounterMode
 
+from model.export.modelfile import MODEL_FORMAT
 from model.nn.gpt import GPT, token_flops
 from model.nn.kernels import Kernels
 from model.submit.runs.plot import bytes_by_part
@@ -8,6 +9,7 @@ from model.train.folder import RunFolder
 from tests.commands import bese_lm
 from tests.model.flash_stand_in import obvious_attention
 from tests.model.support import (
+    model_of,
     random_tokens,
     result_of,
     sets,
@@ -19,9 +21,15 @@ def test_estimate_agrees_with_a_run(run, tiny):
     figures, result = bese_lm("estimate", *tiny, "--json").json(), result_of(run)
     assert figures["parameters"] == result["parameters"]
     assert figures["bytes_code"] == result["bytes_code"]
+    archive = MODEL_FORMAT.unpack(model_of(run), "model.bin")
+    assert (figures["bytes_tokenizer"], figures["stand_in"]) == (
+        archive.stored_bytes["tokenizer"],
+        None,
+    )
     stored = bytes_by_part(RunFolder(run))["MLP"] * 8 / (3 * 2 * 32 * 96)
     assert figures["bits_per_weight"] == pytest.approx(stored, abs=0.5)
-    assert "26,522,716" in bese_lm("estimate").ok().out
+    no_data = bese_lm("estimate").ok().out
+    assert "26,522,716" in no_data and "the stand-in bese288" in no_data
     assert "will not fit" in bese_lm("estimate", *sets("model.width=2048")).ok().out
 
 
