@@ -14,7 +14,7 @@ from model.export.modelfile import read_model
 from model.settings import apply_settings, parse_config, user_settings
 from model.train.compact import script_forms
 from model.train.folder import RunFolder, choose_folder
-from model.train.identity import is_compact, readable_beside
+from model.train.identity import is_compact, plain_source, readable_beside
 from model.train.run import Run
 from model.train.runlog import PrintMonitor
 from model.train.startup import open_training_data
@@ -65,7 +65,7 @@ def run_script(script: Path, config_text: str, tokenizer_sha256: str) -> None:
             )
             code = script.read_bytes()
             if is_compact(code):
-                readable = readable_beside(script)
+                code, readable = plain_source(code), readable_beside(script)
             else:
                 code, readable = script_forms(code, config)
             run = Run(config, data, code, RunFolder(out), world, [PrintMonitor()], readable)

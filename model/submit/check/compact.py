@@ -11,6 +11,8 @@ from model.train.compact import COMPACT_VERSION, UNSAFE, config_and_code, self_u
 from model.train.identity import COMPACT_HEAD, CONFIG_LITERAL, plain_source, sources_digest
 
 MOST_CODE_BYTES = 2**22
+EDITED = "it was edited, if only in its white space. Restore it"
+OTHER_STUB = f"does not unpack itself with bese's stub: {EDITED}"
 
 
 def packed_code(text: bytes) -> bytes:
@@ -32,14 +34,14 @@ def unpack_script(script: bytes) -> tuple[bytes, bytes]:
     if script != plain_source(script):
         raise BeseError("was saved with CRLF line ends or a byte-order mark. Restore it")
     if not (head and config and string) or len(script) > MOST_CODE_BYTES:
-        raise BeseError("does not unpack itself with bese's stub")
+        raise BeseError(OTHER_STUB)
     try:
         packed, reader = packed_code(string[1]), bz2.BZ2Decompressor()
         code = reader.decompress(packed, MOST_CODE_BYTES)
     except (ValueError, IndexError, OSError):
         raise BeseError("holds damaged code") from None
     if script != self_unpacking(head[2].decode(), config[0], packed):
-        raise BeseError("does not unpack itself with bese's stub")
+        raise BeseError(OTHER_STUB)
     if not reader.eof or reader.unused_data:  # the stub would go on into a second stream
         raise BeseError("holds damaged code, or too much of it")
     return config[0], code
@@ -55,7 +57,7 @@ def differences(compact: Path, readable: Path) -> list[str]:
         return [f"{readable.name} is missing"]
     source = plain_source(readable.read_bytes()[:MOST_CODE_BYTES])
     if sources_digest(source) != sources_digest(script):
-        return [f"{readable.name} is not the script that {compact.name} was made from"]
+        return [f"{readable.name} is not the script that {compact.name} was made from: {EDITED}"]
     try:
         own_config, own_code = config_and_code(source)
         same = code == own_code or ast.dump(ast.parse(code)) == ast.dump(ast.parse(own_code))

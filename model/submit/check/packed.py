@@ -19,7 +19,13 @@ from model.submit.departures import departures
 from model.submit.script import STAMP, script_settings, script_with
 from model.submit.statistics import summarize
 from model.train.folder import logged_values
-from model.train.identity import FREE_SETTINGS, READABLE_NAME, is_compact, readable_beside
+from model.train.identity import (
+    FREE_SETTINGS,
+    READABLE_NAME,
+    is_compact,
+    plain_source,
+    readable_beside,
+)
 
 
 def start_of(path: Path, size: int) -> bytes:
@@ -117,6 +123,8 @@ class PackedSubmission(Submission):
             stated += [(log.word(key), file) for log, file in logged]
             if any(digest != hashlib.sha256(file).hexdigest() for digest, file in stated):
                 faults.append(f"{path.name} does not have the logged checksum")
+        if faults and script != plain_source(script):
+            faults.append("train_gpt.py was saved with CRLF line ends or a byte-order mark")
         mixed = [log for log in self.logs if len(logged_values(log.text, "sources_sha256")) > 1]
         faults += [f"{log.path.name} shows a run resumed with different code" for log in mixed]
         sound = ["train_gpt.py and model.bin have the logged checksums", *self.doubts()]

@@ -1,6 +1,5 @@
 import bz2
 import random
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -134,7 +133,7 @@ def compact_run(flags, tmp_path_factory):
 @pytest.mark.parametrize("name", NAMES)
 def test_each_script_alone_gives_the_packages_model_file(name, compact_run, corpus, tmp_path):
     assert result_of(compact_run)["bytes_model"] == pytest.approx(ROOM, abs=200)
-    shutil.copy(compact_run / name, tmp_path)
+    (tmp_path / name).write_bytes((compact_run / name).read_bytes().replace(b"\n", b"\r\n"))
     env, again = without_our_packages(tmp_path / "hidden"), tmp_path / "again"
     finish(start(name, "--data", corpus / "shards", "--out", again, env=env, cwd=tmp_path))
     assert model_of(again) == model_of(compact_run)
@@ -155,6 +154,10 @@ def test_check_counts_the_compact_script_and_vouches_for_the_readable_one(compac
     assert size == result_of(compact_run)["bytes_code"]
     assert size == bese_lm("estimate", *flags, "--json").json()["bytes_code"]
     assert NAMES[1] in (entry / "README.md").read_text()
+    script = (entry / NAMES[0]).read_bytes()
+    (entry / NAMES[0]).write_bytes(script.replace(b"\n", b"\r\n"))
+    assert "CRLF" in PackedSubmission(entry).checksums().detail
+    (entry / NAMES[0]).write_bytes(script)
     (entry / NAMES[1]).unlink()
     assert "is missing" in PackedSubmission(entry).same_program.detail
 
