@@ -59,6 +59,18 @@ def local_variables(nodes: Iterable[ast.AST]) -> Iterator[str]:
             yield from local_variables(ast.iter_child_nodes(node))
 
 
+def loop_variables(nodes: list[ast.AST], names: list[ast.Name]) -> list[str]:
+    """Those of `names` that occur only where a comprehension binds them."""
+    bound: set[ast.Name] = set()
+    for node in nodes:
+        if loops := getattr(node, "generators", None):
+            targets = {*local_variables(loop.target for loop in loops)}
+            inside = {name for name in names_in([node]) if name.id in targets}
+            bound |= inside - {*names_in([loops[0].iter])}
+    elsewhere = {name.id for name in names if name not in bound}
+    return [name.id for name in names if name.id not in elsewhere]
+
+
 def fixed_names(node: ast.AST) -> list[str]:
     """Those that `node` spells in a place where they are not renamed."""
     match node:
@@ -79,7 +91,8 @@ def rename_locals(function: ast.FunctionDef) -> None:
         return
     own = [parameter for parameter in function.args.args[:1] if parameter.arg == "self"]
     fixed = {name for node in nodes if node not in own for name in fixed_names(node)}
-    variables = dict.fromkeys(["self"] * len(own) + [*local_variables(function.body)])
+    found = *local_variables(function.body), *loop_variables(nodes, names)
+    variables = dict.fromkeys(["self"] * len(own) + [*found])
     free = (letter for letter in ascii_letters if letter not in spelt | fixed)
     letters = dict(zip((name for name in variables if name not in fixed), free, strict=False))
     for name in names:
