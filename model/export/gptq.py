@@ -6,6 +6,7 @@ g * scale^2 / 24 times the sum of H's Cholesky pivots. A bit halves a scale wher
 so the best scales make that term equal for all weights.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -23,6 +24,7 @@ SHRINKAGE = 0.25
 # "<weight>.inputs": sum of x x', (..., in, in). "<weight>.outputs": sum of squared gradients of
 # each row's output, (..., out). "<table>.lookups": the same for each entry of a looked-up row.
 # "tokens": how many tokens the sums cover. Weights in one product share the first one's inputs.
+# "<matrix>.gradients", for the trellis only: sum of g g' over the outputs, (..., out, out).
 Calibration = dict[str, Tensor]
 
 
@@ -66,6 +68,16 @@ def round_with_feedback(weight: Tensor, scales: Tensor, levels: int, plan: Feedb
     return torch.empty_like(codes).scatter_(1, order, codes).mT
 
 
+def input_moments(declared: Declarations, sums: Calibration) -> Iterator[tuple[list[str], Tensor]]:
+    """The weights of each product, and the mean moment of its inputs."""
+    for names in site_members(declared).values():
+        moment = sums[f"{names[0]}.inputs"] / sums["tokens"]
+        if f"{names[0]}.lookups" in sums:  # the tied embedding: a look-up feels each error as it is
+            lookups, outputs = (sums[f"{names[0]}.{x}"] / sums["tokens"] for x in ("lookups", "outputs"))
+            moment += lookups.mean() / outputs.mean().clamp(min=1e-30) * torch.eye(len(moment))
+        yield names, moment
+
+
 def blended(sums: Tensor) -> Tensor:
     return sums + SHRINKAGE * sums.mean(-1, keepdim=True)
 
@@ -78,22 +90,15 @@ class CalibratedRounding:
     ) -> None:
         require_finite(calibration, torch.float32)
         self.weights = weights
-        means = {name: sums / calibration["tokens"] for name, sums in calibration.items()}
         self.plans: dict[str, Feedback] = {}
-        first = {name: names[0] for names in site_members(declared).values() for name in names}
+        for names, moment in input_moments(declared, calibration):
+            self.plans |= dict.fromkeys(names, plan_feedback(moment))
         costs = {}  # of a unit of squared error in one weight of each row
         for name in weights:
-            lookups, outputs = means.get(f"{name}.lookups"), means.get(f"{name}.outputs")
-            if outputs is not None:
-                source = first[name]
-                moment = means[f"{source}.inputs"]
-                if lookups is not None:  # the tied embedding: a look-up feels each error as it is
-                    ratio = lookups.mean() / outputs.mean().clamp(min=1e-30)
-                    moment = moment + ratio * torch.eye(len(moment))
-                self.plans[name] = self.plans.get(source) or plan_feedback(moment)
-                costs[name] = blended(outputs) * self.plans[name].residual
-            elif lookups is not None:
-                costs[name] = blended(lookups)
+            sums = calibration.get(f"{name}.outputs", calibration.get(f"{name}.lookups"))
+            if sums is not None:
+                residual = self.plans[name].residual if name in self.plans else 1
+                costs[name] = blended(sums / calibration["tokens"]) * residual
         self.sizes = self.row_sizes(costs)
 
     def row_sizes(self, costs: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -1,4 +1,4 @@
-"""Measuring, on training tokens, what GPTQ needs to know of each large weight."""
+"""Measuring, on training tokens, what rounding needs to know of each large weight."""
 
 import math
 import time
@@ -42,7 +42,7 @@ class Watched(torch.autograd.Function):
 
 
 class Calibrator:
-    def __init__(self, model: Network, world: World) -> None:
+    def __init__(self, model: Network, world: World, method: str = "gptq") -> None:
         self.model, self.world, self.members = model, world, site_members(model.declared)
         self.tables = {
             n: getattr(model, n) for n, w in model.declared.items() if w.role is Role.TABLE
@@ -57,6 +57,9 @@ class Calibrator:
             self.sums[f"{site}.outputs"] = zeros(layers, sum(bank.shape[1] for bank in banks))
         for name, table in self.tables.items():
             self.sums[f"{name}.lookups"] = zeros(len(table))
+        for name, weight in model.declared.items():
+            if method == "trellis" and weight.role is Role.MATRIX:
+                self.sums[f"{name}.gradients"] = zeros(*weight.shape[:-1], weight.shape[-2])
 
     def watch(self, site: str, layer: int, use: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         output, seen = use(x), x.detach().flatten(0, -1 if site in self.tables else -2)
@@ -68,6 +71,11 @@ class Calibrator:
             else:
                 self.sums[f"{site}.outputs"][layer] += squares.sum(0)
                 add_moment(self.sums[f"{site}.inputs"][layer], seen)
+                names = self.members[site]
+                rows = [self.model.declared[name].shape[-2] for name in names]
+                for name, part in zip(names, gradient.flatten(0, -2).split(rows, 1), strict=True):
+                    if f"{name}.gradients" in self.sums:
+                        add_moment(as_bank(self.sums[f"{name}.gradients"])[layer], part)
 
         return Watched.apply(output, self.anchor, record)
 
@@ -90,17 +98,20 @@ class Calibrator:
             for name, weight, part in zip(names, weights, parts, strict=True):
                 part = part.reshape(weight.shape[:-1])
                 if weight.scale:  # the site gave the gradient of the scaled output
-                    part = part * getattr(self.model, weight.scale).detach().cpu().square()
+                    scale = getattr(self.model, weight.scale).detach().cpu()
+                    part = part * scale.square()
+                    if (whole := f"{name}.gradients") in sums:
+                        sums[whole] = sums[whole] * scale[..., None] * scale[..., None, :]
                 sums[f"{name}.outputs"] = part
         return sums
 
 
 class CalibrationPlan:
-    """Which rows GPTQ measures, and how long that takes."""
+    """Which rows are measured, and how long that takes."""
 
     def __init__(self, config: Config, model: Network, loader: ShardLoader, world: World) -> None:
         self.model, self.loader, self.world = model, loader, world
-        self.wanted = config.train.calibration_tokens
+        self.wanted, self.method = config.train.calibration_tokens, config.export.method
         # Uncompiled passes keep more activations than training's do, so they are half as large.
         most = min(config.train.micro_batch_tokens // 2, config.train.batch_tokens // world.size)
         self.rows = world.rows_per_pass(min(most, self.wanted // world.size), loader.length)
@@ -113,7 +124,7 @@ class CalibrationPlan:
         made_up = torch.zeros(shape, dtype=torch.int64, device=self.world.device)
         for _ in range(2):  # the first may compile
             began = time.perf_counter()
-            calibrator = Calibrator(self.model, self.world)
+            calibrator = Calibrator(self.model, self.world, self.method)
             calibrator.add(made_up, recurrent)
             calibrator.total()
         (self.pass_seconds,) = self.world.largest(time.perf_counter() - began)
@@ -121,7 +132,8 @@ class CalibrationPlan:
 
     def run(self, step: int, recurrent: bool, clock: Clock) -> Calibration:
         """On the rows that would have been trained on next. Stops early rather than be late."""
-        calibrator, loader, world = Calibrator(self.model, self.world), self.loader, self.world
+        loader, world = self.loader, self.world
+        calibrator = Calibrator(self.model, world, self.method)
         for done in range(self.passes):
             world.synchronize()
             if done and 0 < clock.cap < clock.read()[0] + 2 * self.pass_seconds + HICCUP_SECONDS:
