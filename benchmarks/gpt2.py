@@ -1,30 +1,17 @@
-"""GPT-2 as a `Network`: a model near the record's strength, for trying export and scoring.
+"""GPT-2 as a `Network`: a model near the record's strength, for trying export and scoring."""
 
-    python benchmarks/gpt2.py distilbert/distilgpt2 --train TEXT... --val TEXT... --bits 4
-
-It prints the bits per byte of the unrounded model, and of a model file from each way of rounding.
-It needs the `transformers` extra.
-"""
-
-import argparse
 from functools import partial
-from itertools import islice
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import gelu, layer_norm
 
 import bese
-from bese.data.documents import read_documents
-from bese.data.encode import encode_documents
-from model.config import EvalConfig, ExportConfig, ModelConfig
+from model.config import EvalConfig, ModelConfig
 from model.evaluate.predictor import Predictor
-from model.evaluate.score import Scorer
-from model.export.budget import fit_model
-from model.export.gptq import CalibratedRounding
-from model.export.modelfile import TrainedModel, decode_model
+from model.export.gptq import Calibration
+from model.export.modelfile import TrainedModel
 from model.nn.cache import KeyValueCache
 from model.nn.kernels import Kernels
 from model.nn.network import Network, Sites
@@ -110,41 +97,20 @@ def adapt(theirs: Any, tokenizer: bytes, bos_id: int) -> TrainedModel:
     return TrainedModel(config, scoring, False, weights, ngrams, tokenizer, GPT2)
 
 
-def calibrated(model: TrainedModel, stream: np.ndarray, world: World) -> CalibratedRounding:
-    network, length = Predictor(model, world.device).network.requires_grad_(), model.config.seq_len
-    calibrator = Calibrator(network, world)
-    for window in torch.from_numpy(stream.astype(np.int64)).unfold(0, length + 1, length):
-        calibrator.add(world.send(window[None]), recurrent=False)
-    return CalibratedRounding(model.weights, model.declared, calibrator.total())
-
-
-def main() -> None:
+def download(name: str) -> TrainedModel:
+    """A GPT-2 on the Hugging Face Hub. It needs the `transformers` extra."""
     from huggingface_hub import hf_hub_download
     from transformers import GPT2LMHeadModel
 
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("name", help="a GPT-2 on the Hugging Face Hub")
-    parser.add_argument("--train", nargs="+", required=True, help="text to calibrate on")
-    parser.add_argument("--val", nargs="+", required=True, help="text to score")
-    parser.add_argument("--documents", type=int, default=8, help="the first so many of each")
-    parser.add_argument("--bits", type=float, default=4.0, help="a weight, in the model file")
-    flags, world = parser.parse_args(), World()
-    tokenizer = bese.load(hf_hub_download(flags.name, "tokenizer.json"))
-    theirs = GPT2LMHeadModel.from_pretrained(flags.name)
-    model = adapt(theirs, tokenizer.to_bytes(), tokenizer.bos_id)
-    train, val = (
-        encode_documents(tokenizer, islice(read_documents(inputs), flags.documents), "challenge")
-        for inputs in (flags.train, flags.val)
-    )
-    scorer = Scorer(val.tokens, val.bytes, world, may_compile=False)
-    print(f"unrounded: {scorer.final(Predictor(model, world.device))[1].bpb:.4f} bpb", flush=True)
-    budget = int(flags.bits / 8 * sum(weight.numel() for weight in model.weights.values()))
-    for method in ("nearest", "gptq"):
-        rounding = calibrated(model, train.tokens, world) if method == "gptq" else None
-        blob, _ = fit_model(model, ExportConfig(method, coder="ans"), budget, rounding)
-        score = scorer.final(Predictor(decode_model(blob, method, GPT2), world.device))[1]
-        print(f"{method}: {score.bpb:.4f} bpb, {len(blob):,} bytes", flush=True)
+    tokenizer = bese.load(hf_hub_download(name, "tokenizer.json"))
+    return adapt(GPT2LMHeadModel.from_pretrained(name), tokenizer.to_bytes(), tokenizer.bos_id)
 
 
-if __name__ == "__main__":
-    main()
+def calibration_of(model: TrainedModel, windows: Tensor) -> Calibration:
+    """For every way of rounding, on the CPU."""
+    world = World(torch.device("cpu"))
+    network = Predictor(model, world.device).network.requires_grad_()
+    calibrator = Calibrator(network, world, "trellis")
+    for rows in windows.split(max(1, 1024 // windows.shape[1])):
+        calibrator.add(rows, model.recurrent)
+    return calibrator.total()

@@ -24,8 +24,8 @@ from model.config import Config
 from model.evaluate.predictor import Predictor
 from model.evaluate.score import Scorer
 from model.export.budget import fit_model
-from model.export.gptq import CalibratedRounding
 from model.export.modelfile import TrainedModel, decode_model
+from model.export.rounding import prepare_rounding
 from model.nn.gpt import token_flops
 from model.nn.ngram import NgramTable
 from model.recipes import CONFIG_FOLDER, load_config
@@ -121,12 +121,10 @@ def differences(config: Config, world: World, compiled: bool) -> dict[str, tuple
         after = predictor.logits(tokens, config.model.seq_len - cut)
         results["leak between documents"] = ((after - before).abs().max().item(), 1e-4)
 
-    calibrator = Calibrator(fast.model, world)
+    calibrator = Calibrator(fast.model, world, config.export.method)
     calibrator.add(world.send(batch), True)
-    gptq = config.export.method == "gptq"
-    rounding = (
-        CalibratedRounding(model.weights, model.declared, calibrator.total()) if gptq else None
-    )
+    sums = calibrator.total()
+    rounding = prepare_rounding(config.export.method, model.weights, model.declared, sums)
     budget = sum(weight.numel() for weight in model.weights.values())
     blob, _ = fit_model(model, replace(config.export, coder="lzma"), budget, rounding)
     stream = made_up(config, 4 * config.model.seq_len, config.model.seq_len)

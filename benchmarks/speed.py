@@ -12,7 +12,6 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-import numpy as np
 import torch
 from gpu import CPU, batch_of, config_of, model_of, trainer_of
 
@@ -22,8 +21,8 @@ from bese.data.encode import encode_documents
 from model.evaluate.predictor import Predictor
 from model.evaluate.score import Scorer
 from model.export.budget import fit_model
-from model.export.gptq import CalibratedRounding
-from model.export.modelfile import MODEL_FORMAT, read_model
+from model.export.modelfile import decode_model, read_model
+from model.export.rounding import prepare_rounding
 from model.nn.gpt import token_flops
 from model.submit.script import build_script
 from model.train.calibration import Calibrator
@@ -76,23 +75,20 @@ def export() -> None:
     trainer = trainer_of(config, CPU, compiled=False)
     for name in ("wo", "w_down"):
         trainer.weights[name].detach().normal_(std=0.02)
-    calibrator = Calibrator(trainer.model, CPU)
+    calibrator = Calibrator(trainer.model, CPU, config.export.method)
     calibrator.add(batch_of(config, 750), True)
     tokenizer = bese.load(config.data.stand_in).to_bytes()
     model = replace(model_of(config, trainer), tokenizer=tokenizer)
     budget = config.export.model_budget(len(build_script(config, tokenizer)))
     began = time.perf_counter()
-    rounding = CalibratedRounding(model.weights, model.declared, calibrator.total())
+    sums = calibrator.total()
+    rounding = prepare_rounding(config.export.method, model.weights, model.declared, sums)
     blob, _ = fit_model(model, config.export, budget, rounding)
-    seconds, archive = time.perf_counter() - began, MODEL_FORMAT.unpack(blob, "the export")
-    entropy = stored = 0.0
-    for name in archive.meta["steps"]:
-        counts = np.unique(archive.arrays[name], return_counts=True)[1]
-        entropy -= (counts * np.log2(counts / counts.sum())).sum() / 8
-        stored += archive.stored_bytes[name]
+    exported = time.perf_counter()
+    decode_model(blob, "the export")
     print(
-        f"{seconds:.0f} s with {torch.get_num_threads()} thread(s); {len(blob) / budget:.2%} of "
-        f"the cap; ANS takes {stored / entropy:.2%} of the codes' entropy, tensor by tensor"
+        f"{exported - began:.0f} s to export and {time.perf_counter() - exported:.0f} s to load, "
+        f"with {torch.get_num_threads()} thread(s); {len(blob) / budget:.2%} of the cap"
     )
 
 

@@ -167,7 +167,9 @@ class ExportConfig(Section):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require(self.method in ("nearest", "gptq"), "method", "nearest or gptq")
+        self.require(
+            self.method in ("nearest", "gptq", "trellis"), "method", "nearest, gptq or trellis"
+        )
         self.require(self.bits in (6, 8), "bits", "6 or 8")
         self.require(self.coder in ("lzma", "ans", "zlib"), "coder", "lzma, ans or zlib")
 
@@ -175,6 +177,11 @@ class ExportConfig(Section):
     def levels(self) -> int:
         """The largest code of a layer matrix."""
         return 2 ** (self.bits - 1) - 1
+
+    @property
+    def used_coder(self) -> str:
+        """Trellis codes are no smaller than others unless the coder knows their states."""
+        return "ans" if self.method == "trellis" else self.coder
 
     def model_budget(self, code_bytes: int) -> int:
         """The most bytes that the model file may take beside a script of `code_bytes`."""

@@ -12,7 +12,7 @@ from bese.errors import BeseError, cause_of
 from bese.text_files import read_json_object, read_text_file
 from model.api.paths import find_model_file, is_run, runs_below
 from model.export.archive import ARCHIVE_PREFIX, Archive
-from model.export.modelfile import MODEL_FORMAT, OtherNetworkError, decode_model
+from model.export.modelfile import OtherNetworkError, decode_model, open_model
 from model.settings import Settings
 from model.submit.script import stated_settings
 from model.train.folder import RunFolder
@@ -93,7 +93,7 @@ def describe(path: Path) -> ModelFacts | RunFacts | SweepFacts:
 
 def describe_model(path: Path) -> ModelFacts:
     blob, source, other_network = path.read_bytes(), str(path), None
-    archive = MODEL_FORMAT.unpack(blob, source)
+    archive = open_model(blob, source)
     try:
         decode_model(blob, source)
     except OtherNetworkError as error:

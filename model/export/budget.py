@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 from bese.errors import BeseError
 from model.config import Config, ExportConfig
-from model.export.gptq import CalibratedRounding
-from model.export.modelfile import INT8_LEVELS, TrainedModel, add_probe, draft_model
+from model.export.modelfile import TrainedModel, add_probe, draft_model
 from model.export.quantize import require_finite
+from model.export.rounding import INT8_LEVELS, Rounding
 from model.export.tokenizer_form import pack_tokenizer
+from model.export.trellis import TrellisRounding
 from model.nn.gpt import GPT
 from model.nn.network import declarations
 from model.nn.weights import Role
@@ -16,6 +17,8 @@ from model.nn.weights import Role
 COARSEST_STEP = 2.0  # about 1.2 bits a weight
 CODER_OVERHEAD = {"lzma": 1.04, "zlib": 1.07, "ans": 1.0}  # over the entropy of the codes
 SIZE_TOLERANCE = 0.0003
+TRELLIS_TOLERANCE = 0.0005
+SMALL_SLACK = 64  # bytes. Closer than this, a size follows chance more than the step.
 SEARCH_TRIES = 16
 
 
@@ -49,29 +52,65 @@ def plan_size(config: Config, tokenizer: bytes, budget: int) -> SizePlan:
     if bits >= export.bits - 0.5:  # what the whole range costs on bell-shaped rows
         return SizePlan(parameters, export.bits - 0.5, finest_step(export))
     # A bell curve of deviation 1, rounded to `step`, holds log2(sqrt(2 pi e) / step) bits.
-    step = math.sqrt(2 * math.pi * math.e) / 2 ** (bits / CODER_OVERHEAD[export.coder])
+    step = math.sqrt(2 * math.pi * math.e) / 2 ** (bits / CODER_OVERHEAD[export.used_coder])
     return SizePlan(parameters, bits, min(step, COARSEST_STEP))
 
 
+def too_large(smallest: bytes, budget: int) -> BeseError:
+    return BeseError(
+        f"the model file needs at least {len(smallest):,} bytes, and export.max_bytes and "
+        f"export.max_model_bytes leave {budget:,}. Raise them, or train a smaller model."
+    )
+
+
 def fit_model(
-    model: TrainedModel,
-    export: ExportConfig,
-    budget: int,
-    rounding: CalibratedRounding | None = None,
+    model: TrainedModel, export: ExportConfig, budget: int, rounding: Rounding = None
 ) -> tuple[bytes, float]:
     """The model file with the finest step that fits in `budget` bytes, and that step."""
     require_finite(model.weights)
+    if isinstance(rounding, TrellisRounding):
+        blob, step = fit_by_forecast(model, export, budget, rounding)
+    else:
+        blob, step = fit_between_ends(model, export, budget, rounding)
+    return add_probe(blob, model.architecture), step
+
+
+def fit_by_forecast(
+    model: TrainedModel, export: ExportConfig, budget: int, rounding: TrellisRounding
+) -> tuple[bytes, float]:
+    """A pass is slow, so each takes the step that should fit, given what the last one missed by."""
+    slack, finest = max(SMALL_SLACK, budget * TRELLIS_TOLERANCE), finest_step(export)
+    fine, coarse, best, unforeseen = 0.0, math.inf, b"", 0.0
+    for tried in range(1, SEARCH_TRIES + 1):
+        step = min(max(rounding.step_for(budget - slack / 2 - unforeseen), finest), COARSEST_STEP)
+        if not fine < step < coarse:
+            step = math.sqrt(fine * coarse)
+        if tried == SEARCH_TRIES and not best:
+            step = COARSEST_STEP
+        blob = draft_model(model, step, export, rounding)
+        unforeseen = len(blob) - rounding.expected_bytes(step)
+        if len(blob) <= budget:
+            best, coarse = blob, step
+            if len(blob) >= budget - slack or step == finest:
+                break
+        elif step == COARSEST_STEP:
+            raise too_large(blob, budget)
+        else:
+            fine = step
+    return best, coarse
+
+
+def fit_between_ends(
+    model: TrainedModel, export: ExportConfig, budget: int, rounding: Rounding
+) -> tuple[bytes, float]:
     # Shared-out bits give some rows much coarser scales, which a finer step still refines.
     fine = finest_step(export) / (4 if rounding else 1)
     finest = draft_model(model, fine, export, rounding)
     if len(finest) <= budget:
-        return add_probe(finest, model.architecture), fine
+        return finest, fine
     best, best_step = draft_model(model, COARSEST_STEP, export, rounding), COARSEST_STEP
     if len(best) > budget:
-        raise BeseError(
-            f"the model file needs at least {len(best):,} bytes, and export.max_bytes and "
-            f"export.max_model_bytes leave {budget:,}. Raise them, or train a smaller model."
-        )
+        raise too_large(best, budget)
     # Size is nearly linear in log(step), so interpolate between a miss and a fit. Halving the
     # end that stays put (the Illinois rule) keeps a bend from stalling the search.
     aim = budget * (1 - SIZE_TOLERANCE / 2)
@@ -89,4 +128,4 @@ def fit_model(
         else:
             fine, excess, slack = step, len(blob) - aim, slack * shrink
         fitted_before = fits
-    return add_probe(best, model.architecture), best_step
+    return best, best_step

@@ -1,7 +1,7 @@
 """Feedback along both sides of a matrix: rounding errors are made up for by weights still to come.
 
 An error E in a matrix with input moment H and output-gradient moment G adds about tr(G E H E') / 2
-to the loss. With H = (I + U) D (I + U)' and G = (I + V) C (I + V)', for strictly upper U and V, each
+to the loss. Let H = (I + U) D (I + U)' and G = (I + V) C (I + V)', for U and V strictly upper. Each
 weight aims at its own value plus its entry of (I + V)' E (I + U). What is left of the loss is that
 aim's rounding error, squared, times its row's *pivot* in C and its column's in D.
 """
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from model.export.waves import Tiling
+from model.export.waves import MOST_TILES, Tiling
 from model.nn.weights import as_bank
 
 TILES = 64  # along a side. Within a tile there is no feedback.
@@ -24,7 +24,7 @@ FEW_TOKENS_DAMPING = 1.0  # more of its own, times the moment's size over the to
 def factorise(moments: Tensor, tokens: float) -> tuple[np.ndarray, Tensor]:
     """The pivots (layers, size), and U' in strips: (tiles, layers, size of a tile, size)."""
     size, pivots, shares = moments.shape[-1], [], []
-    divisors = (count for count in range(1, size + 1) if size % count == 0)
+    divisors = (count for count in range(1, MOST_TILES + 1) if size % count == 0)
     tiles = min(divisors, key=lambda count: abs(math.log(count / TILES)))
     damping = OWN_DAMPING + FEW_TOKENS_DAMPING * size / tokens
     for moment in as_bank(moments):
@@ -47,7 +47,9 @@ class Errors:
     Tiles across are kept from last to first, so that a wave is a slice of both sides.
     """
 
-    def __init__(self, bank: np.ndarray, tiling: Tiling, down: Tensor | None, across: Tensor | None):
+    def __init__(
+        self, bank: np.ndarray, tiling: Tiling, down: Tensor | None, across: Tensor | None
+    ):
         self.bank, self.tiling, self.down, self.across = bank, tiling, down, across
         layers, rows, height, columns, width = tiling.tiled_shape
         self.plain = torch.zeros(rows, layers, height, columns, width)  # E

@@ -71,9 +71,13 @@ def round_with_feedback(weight: Tensor, scales: Tensor, levels: int, plan: Feedb
 def input_moments(declared: Declarations, sums: Calibration) -> Iterator[tuple[list[str], Tensor]]:
     """The weights of each product, and the mean moment of its inputs."""
     for names in site_members(declared).values():
+        if f"{names[0]}.inputs" not in sums:
+            continue
         moment = sums[f"{names[0]}.inputs"] / sums["tokens"]
         if f"{names[0]}.lookups" in sums:  # the tied embedding: a look-up feels each error as it is
-            lookups, outputs = (sums[f"{names[0]}.{x}"] / sums["tokens"] for x in ("lookups", "outputs"))
+            lookups, outputs = (
+                sums[f"{names[0]}.{x}"] / sums["tokens"] for x in ("lookups", "outputs")
+            )
             moment += lookups.mean() / outputs.mean().clamp(min=1e-30) * torch.eye(len(moment))
         yield names, moment
 

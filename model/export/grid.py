@@ -1,4 +1,4 @@
-"""What a trellis-rounded weight stores beside its codes: a step and a spread for each row and column.
+"""What the trellis stores beside its codes: a step and a spread for each row and each column.
 
 A weight's step is its row's times its column's. So is its spread, which is the size that the coder
 expects of it. Both are logarithms, in eighths of an octave, by (layer, row or column).
@@ -32,9 +32,13 @@ class Grid:
         return rows[:, :, None] + columns[:, None]
 
     def scales(self, step: float) -> np.ndarray:
-        """What a code of 1 means. By way of fp64, so that every machine has the very same."""
-        rows, columns = step / 2 * np.exp2(self.rows.steps / 8), np.exp2(self.columns.steps / 8)
-        return rows.astype(np.float32)[:, :, None] * columns.astype(np.float32)[:, None]
+        return grid_scales(self.rows.steps, self.columns.steps, step)
+
+
+def grid_scales(row_steps: np.ndarray, column_steps: np.ndarray, step: float) -> np.ndarray:
+    """What a code of 1 means. By way of fp64, so that every machine has the very same."""
+    rows, columns = step / 2 * np.exp2(row_steps / 8), np.exp2(column_steps / 8)
+    return rows.astype(np.float32)[:, :, None] * columns.astype(np.float32)[:, None]
 
 
 def groups_of(spreads: np.ndarray) -> np.ndarray:

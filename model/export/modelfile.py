@@ -1,5 +1,6 @@
 """The model file: weights, config, tokenizer and n-gram table, all that scoring needs."""
 
+import zlib
 from dataclasses import asdict, dataclass, fields
 from functools import partial
 from pathlib import Path
@@ -11,16 +12,22 @@ from torch import Tensor
 from bese.errors import BeseError
 from model.config import EvalConfig, ExportConfig, ModelConfig
 from model.export.archive import Archive, ArchiveFormat
-from model.export.gptq import CalibratedRounding
-from model.export.quantize import quantize_rows, row_scales
+from model.export.rounding import (
+    STREAM,
+    Arrays,
+    Rounding,
+    open_stream,
+    restored_weight,
+    round_weights,
+)
 from model.nn.gpt import GPT
 from model.nn.network import Architecture, declarations
 from model.nn.ngram import NgramTable
 from model.nn.probe import PROBE_SHAPE, exact_network, probe_logits
-from model.nn.weights import Declarations, Role
+from model.nn.weights import Declarations
 
-MODEL_FORMAT = ArchiveFormat("model file", b"BESEMODL", 3)  # version 1 has no probe
-INT8_LEVELS = 127
+# Version 1 has no probe, and version 2 no checksum of the decoded arrays.
+MODEL_FORMAT = ArchiveFormat("model file", b"BESEMODL", 3)
 PROBE_TOLERANCE = 1e-5  # the probe is stored as fp32
 
 
@@ -61,59 +68,64 @@ class TrainedModel:
         return found.shape == probe.shape and np.allclose(found, probe, close, close)
 
 
+def decoded_checksum(arrays: Arrays) -> int:
+    checksum = 0
+    for name in sorted(arrays.keys() - {"probe", STREAM}):
+        checksum = zlib.crc32(arrays[name].tobytes(), checksum)
+    return checksum
+
+
 def draft_model(
-    model: TrainedModel,
-    step: float,
-    export: ExportConfig,
-    rounding: CalibratedRounding | None = None,
+    model: TrainedModel, step: float, export: ExportConfig, rounding: Rounding = None
 ) -> bytes:
-    """A file of the final size, which `add_probe` completes. `rounding` rounds by GPTQ."""
-    arrays, steps = {}, {}
-    for name, weight in model.weights.items():
-        role = model.declared[name].role
-        if role is Role.SCALARS:
-            arrays[name] = weight.half().numpy(), "lzma"
-            continue
-        levels = export.levels if role is Role.MATRIX else INT8_LEVELS
-        if rounding and name in rounding.sizes:
-            steps[name] = step
-            codes, exponents = rounding.quantize(name, step, levels)
-        else:
-            steps[name] = step * export.levels / levels  # INT8 beside INT6: two more bits
-            codes, exponents = quantize_rows(weight, steps[name], levels)
-        arrays[name] = codes.to(torch.int8).numpy(), export.coder
-        arrays[f"{name}.exponents"] = exponents.to(torch.uint8).numpy(), "lzma"
+    """A file of the final size, which `add_probe` completes."""
+    meta, arrays, inside = round_weights(model.weights, model.declared, step, export, rounding)
     gaps = np.diff(model.ngrams.pairs.numpy(), prepend=0)
     arrays["ngram.after_token"] = model.ngrams.after_token.int().numpy(), "lzma"
     arrays["ngram.pair_gaps"] = gaps.astype(np.uint32), "lzma"
     arrays["ngram.after_pair"] = model.ngrams.after_pair.numpy().astype(np.uint16), "lzma"
     arrays["tokenizer"] = np.frombuffer(model.tokenizer, np.uint8), "tokenizer"
     arrays["probe"] = np.zeros(PROBE_SHAPE, "<f4"), "raw"
-    meta = {
+    meta |= {
         "model": asdict(model.config),
         "eval": asdict(model.scoring),
         "recurrent": model.recurrent,
-        "steps": steps,
+        "decoded_crc32": decoded_checksum({n: array for n, (array, _) in arrays.items()} | inside),
     }
     return MODEL_FORMAT.pack(meta, arrays)
 
 
+def open_model(blob: bytes, source: str) -> Archive:
+    """With every weight's codes as an array, whatever network and rounding made them."""
+    archive = MODEL_FORMAT.unpack(blob, source)
+    try:
+        if STREAM in archive.arrays:
+            open_stream(archive)
+        found = decoded_checksum(archive.arrays)
+        if archive.meta.get("decoded_crc32", found) == found:
+            return archive
+        sign = "the codes miss their checksum"
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        sign = str(error)
+    raise BeseError(
+        f"{source} does not decode to what was stored ({sign}). Either it was edited, or the "
+        "entropy coder has changed: install the version of constriction that wrote it."
+    )
+
+
 def add_probe(blob: bytes, architecture: Architecture) -> bytes:
-    model = unpack_model(MODEL_FORMAT.unpack(blob, "the export"), "the export", architecture)
+    model = unpack_model(open_model(blob, "the export"), "the export", architecture)
     return MODEL_FORMAT.with_ending(blob, model.probe().numpy().astype("<f4").tobytes())
 
 
 def encode_model(
-    model: TrainedModel,
-    step: float,
-    export: ExportConfig,
-    rounding: CalibratedRounding | None = None,
+    model: TrainedModel, step: float, export: ExportConfig, rounding: Rounding = None
 ) -> bytes:
     return add_probe(draft_model(model, step, export, rounding), model.architecture)
 
 
 def decode_model(blob: bytes, source: str, architecture: Architecture = GPT) -> TrainedModel:
-    archive = MODEL_FORMAT.unpack(blob, source)
+    archive = open_model(blob, source)
     model, stored = unpack_model(archive, source, architecture), archive.arrays.get("probe")
     if stored is not None and not model.gives(stored):
         raise OtherNetworkError(source, "the same weights give other logits")
@@ -144,13 +156,8 @@ def matching_declarations(
 def unpack_model(archive: Archive, source: str, architecture: Architecture) -> TrainedModel:
     meta, arrays = archive.meta, archive.arrays
     try:
-        weights = {}
-        for name in matching_declarations(archive, source, architecture):
-            weights[name] = torch.from_numpy(arrays[name]).float()
-            if name in meta["steps"]:
-                # By way of fp64, so that every machine arrives at the very same fp32 scales.
-                exponents = torch.from_numpy(arrays[f"{name}.exponents"]).double()
-                weights[name] *= row_scales(exponents, meta["steps"][name]).float()
+        declared = matching_declarations(archive, source, architecture)
+        weights = {name: restored_weight(archive, name) for name in declared}
         after_token, gaps, after_pair = (
             torch.from_numpy(arrays[f"ngram.{part}"].astype(np.int64))
             for part in ("after_token", "pair_gaps", "after_pair")

@@ -15,7 +15,7 @@ def growing(byte: Any) -> Any:
 
 
 def bell(tail: int, width: Any, odd: int, largest: int) -> np.ndarray:
-    """Frequencies of the indices from 1 to `largest`: Student's t, nearer normal as `tail` grows."""
+    """Frequencies of the indices 1 to `largest`: Student's t, nearer normal as `tail` grows."""
     squares = growing(width) + 16 * (2 * np.arange(1, largest + 1) - odd) ** 2
     frequencies = (squares[..., :1] << 27) // squares
     for _ in range(tail + 1):

@@ -71,7 +71,9 @@ class TrellisRounding:
             sides = Side(row_spreads, row_steps), Side(column_spreads, column_steps)
             self.grids[name] = Grid(Tiling(*bank.shape, *tiles), *sides)
             self.shares[name] = down, across
-        counts = sum(np.bincount(g.spreads().ravel() + 2**12, None, 2**13) for g in self.grids.values())
+        counts = sum(
+            np.bincount(g.spreads().ravel() + 2**12, None, 2**13) for g in self.grids.values()
+        )
         self.counts, self.octaves = np.asarray(counts), np.arange(-(2**12), 2**12) / 8
         # A step means what it does for the other methods: 1 leaves about 2 bits a weight.
         unit = round(8 * np.log2(self.step_for(GAUSSIAN_BITS / 8 * self.counts.sum())))
@@ -114,7 +116,8 @@ class TrellisRounding:
             for name, unit in units.items():
                 errors[name].settle(wave, found[: unit.size].reshape(unit.shape) * unit)
                 found = tilings[name].put(codes[name], wave, found)
-        return Rounded(grids, codes, step, self.trellis.states, longest)
+        lowest = round(8 * math.log2(step / 16))  # an eighth of a code
+        return Rounded(grids, codes, self.trellis.states, longest, lowest)
 
     def search(self, aims: np.ndarray, variances: np.ndarray) -> np.ndarray:
         """Counts a code's bits beside its error, which draws each aim towards zero.

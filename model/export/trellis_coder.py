@@ -4,7 +4,6 @@ A code's distribution follows from its *context*: whether its state is odd, and 
 its spread beside its step. Every frequency comes from integer arithmetic.
 """
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,16 +13,17 @@ from model.export.symbols import ZERO, Stream, bell_frequencies, fit_bells
 from model.export.viterbi import Trellis
 from model.export.waves import Tiling, from_waves, in_waves, side_by_side
 
-CLASSES = 48  # a quarter of an octave apart, from an eighth of a code. One more is for filler.
+CLASSES = 48  # a quarter of an octave apart. One more is for filler.
+MOST_WEIGHTS = 2**30
 
 
 @dataclass(frozen=True)
 class Rounded:
     grids: dict[str, Grid]
     codes: dict[str, np.ndarray]  # int16, (layers, rows, columns)
-    step: float
     states: int
     longest: int  # of the lanes
+    lowest: int  # the spread of the first class
 
 
 def first_contexts(grids: list[Grid], lowest: int, longest: int) -> tuple[np.ndarray, list[int]]:
@@ -44,7 +44,7 @@ def write_codes(rounded: Rounded) -> tuple[bytes, dict[str, int]]:
     """The stream, and how many of its bytes each weight's codes take."""
     stream, trellis, longest = Stream(), Trellis(rounded.states), rounded.longest
     grids, codes = [*rounded.grids.values()], [*rounded.codes.values()]
-    lowest, tilings = round(8 * math.log2(rounded.step / 16)), [grid.tiling for grid in grids]
+    lowest, tilings = rounded.lowest, [grid.tiling for grid in grids]
     for side in (side for grid in grids for side in (grid.rows, grid.columns)):
         stream.write_side(side.spreads, np.indices(side.spreads.shape)[0])
         stream.write_side(side.steps, groups_of(side.spreads))
@@ -56,7 +56,9 @@ def write_codes(rounded: Rounded) -> tuple[bytes, dict[str, int]]:
     counts = np.zeros((len(codes), 2 * CLASSES + 2, largest + 1), np.int64)
     for owner, context, index in zip(owners, contexts, indices, strict=True):
         context += trellis.is_odd(state)
-        np.add.at(counts.ravel(), np.ravel_multi_index((owner, context, abs(index)), counts.shape), 1)
+        np.add.at(
+            counts.ravel(), np.ravel_multi_index((owner, context, abs(index)), counts.shape), 1
+        )
         state = trellis.after(state, index)
     counts = counts[:, : 2 * CLASSES]
     fits, used = fit_bells(counts.sum(0)), counts.any((0, 2))
@@ -72,7 +74,9 @@ def write_codes(rounded: Rounded) -> tuple[bytes, dict[str, int]]:
     return stream.finish(), dict(zip(rounded.codes, sizes, strict=True))
 
 
-def read_codes(stored: bytes, tilings: dict[str, Tiling], step: float) -> Rounded:
+def read_codes(stored: bytes, tilings: dict[str, Tiling]) -> Rounded:
+    if sum(tiling.size for tiling in tilings.values()) > MOST_WEIGHTS:
+        raise ValueError(f"it declares over {MOST_WEIGHTS:,} weights")
     stream, grids = Stream(stored), {}
 
     def read_side(*shape: int) -> Side:
@@ -95,4 +99,4 @@ def read_codes(stored: bytes, tilings: dict[str, Tiling], step: float) -> Rounde
         state = trellis.after(state, index)
         index += index - odd * np.sign(index)  # now the code
     codes = from_waves([*tilings.values()], laned, sizes)
-    return Rounded(grids, dict(zip(tilings, codes, strict=True)), step, states, longest)
+    return Rounded(grids, dict(zip(tilings, codes, strict=True)), states, longest, lowest - ZERO)

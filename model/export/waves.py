@@ -10,6 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+MOST_TILES = 4096  # along a side
+
 
 @dataclass(frozen=True)
 class Tiling:
@@ -20,6 +22,11 @@ class Tiling:
     columns: int
     down: int
     across: int
+
+    def __post_init__(self) -> None:
+        for size, tiles in (self.layers, 1), (self.rows, self.down), (self.columns, self.across):
+            if not 0 < tiles <= min(size, MOST_TILES) or size % tiles:
+                raise ValueError(f"{size} is not made of {tiles} tiles")
 
     @property
     def size(self) -> int:

@@ -161,7 +161,7 @@ def pack_runs(source: Path, out: Path, credits: Credits) -> dict[str, Any]:
         "README.md": submission_readme(submission, runs, tokenizer_name),
         "requirements.txt": "numpy\ntorch>=2.9.1\n"
         + "sentencepiece\n" * pieces
-        + requirement("constriction") * (shown.settings["export.coder"] == "ans")
+        + requirement("constriction") * (shown.folder.saved_config().export.used_coder == "ans")
         + further_requirements(shown.folder.readable if compact else shown.folder.script),
     }
     out = out.resolve()

@@ -39,7 +39,7 @@ def export_stage(setup: Setup, trained: Trained) -> Exported:
 
     def write() -> bytes:
         with keeper.after_training(), idle_cores(setup):
-            rounding = None if export.method == "nearest" else trained.rounding()
+            rounding = trained.rounding(export.method)
             blob, step = fit_model(trained.model, export, setup.budget, rounding)
             written = keeper.put(keeper.folder.model, blob)
         log.line(f"quantization_step:{step:.4f} qat_step:{setup.plan.step:.4f}")
@@ -49,7 +49,7 @@ def export_stage(setup: Setup, trained: Trained) -> Exported:
 
 
 def log_export(setup: Setup, blob: bytes) -> Exported:
-    log, kind = setup.log, f"int{setup.config.export.bits}+{setup.config.export.coder}"
+    log, kind = setup.log, f"int{setup.config.export.bits}+{setup.config.export.used_coder}"
     exported = Exported(blob, hashlib.sha256(blob).hexdigest(), len(blob) + len(setup.script))
     log.line(f"Serialized model {kind}: {len(blob)} bytes")
     log.line(f"Code size: {len(setup.script)} bytes")

@@ -8,8 +8,9 @@ from torch import Tensor
 from bese.data.dataset import Dataset
 from bese.errors import BeseError
 from model.config import Config
-from model.export.gptq import CalibratedRounding, Calibration
+from model.export.gptq import Calibration
 from model.export.modelfile import TrainedModel, read_model
+from model.export.rounding import Rounding, prepare_rounding
 from model.nn.gpt import GPT
 from model.nn.network import declarations
 from model.train.checkpoint import Checkpoint, decode_checkpoint
@@ -26,9 +27,12 @@ class Trained:
     seconds: float
     starts: list[Start]
 
-    def rounding(self) -> CalibratedRounding | None:
-        model, sums = self.model, self.calibration
-        return CalibratedRounding(model.weights, model.declared, sums) if sums else None
+    def rounding(self, method: str) -> Rounding:
+        return prepare_rounding(method, self.model.weights, self.model.declared, self.calibration)
+
+    def is_calibrated(self, method: str) -> bool:
+        needed = {"gptq": "tokens", "trellis": ".gradients"}.get(method)
+        return needed is None or any(name.endswith(needed) for name in self.calibration)
 
     def encode(self, data_fingerprint: str) -> bytes:
         """weights.bin: the last checkpoint, without what only further steps would need."""

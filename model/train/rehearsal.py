@@ -146,7 +146,7 @@ class Rehearsal:
                 for stage in stages:
                     paces[stage], reserve = self.time_steps(loader, stage, seconds, start_clock)
         with self.part("calibration"):
-            if config.export.method == "gptq" and not plan.pass_seconds:
+            if config.export.method != "nearest" and not plan.pass_seconds:
                 plan.rehearse(training.position.recurrent, 0)
             training.calibrate(plan, Clock(self.world, CALIBRATION_SECONDS, 0, 0, 0))
         cap = config.train.max_seconds
@@ -183,7 +183,7 @@ class Rehearsal:
     def export(self) -> tuple[bytes, list[str]]:
         """The model file; or the smallest one, and why that does not fit."""
         trained, export = self.training.so_far(), self.config.export
-        model, rounding = trained.model, trained.rounding()
+        model, rounding = trained.model, trained.rounding(export.method)
         try:
             return fit_model(model, export, self.setup.budget, rounding)[0], []
         except BeseError as error:

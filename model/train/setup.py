@@ -48,7 +48,7 @@ def set_up(config: Config, data: Dataset, script: bytes, world: World, log: RunL
     budget = config.export.model_budget(len(script))
     plan = plan_size(config, data.tokenizer, budget)
     require_memory(plan.parameters, world)
-    world.on_all(lambda: require_coder(config.export.coder))
+    world.on_all(lambda: require_coder(config.export.used_coder))
     world.on_first(lambda: try_network(GPT, config.model))
     problem = compiler_problem(world.device) if config.train.compile else None
     compiled = config.train.compile and not problem

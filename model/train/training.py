@@ -125,7 +125,7 @@ class Training:
         )  # where kernels build on first use
         if warming:
             step_guess = warm_up(self.trainer, loader, schedule)
-        if warming and self.config.export.method == "gptq":
+        if warming and self.config.export.method != "nearest":
             wrap_up = plan.rehearse(schedule.recurrence_states()[-1], SIDE_WORK_SHARE * cap)
         start_clock = partial(Clock, self.world, cap, self.position.seconds, step_guess, wrap_up)
         if must_fit and 0 < cap * (1 - 4 * SIDE_WORK_SHARE) < start_clock().reserve():
@@ -140,7 +140,7 @@ class Training:
         return count_ngrams(ring, self.config, self.world.device, lambda: clock.seconds() < limit)
 
     def calibrate(self, plan: CalibrationPlan, clock: Clock) -> None:
-        if self.config.export.method == "gptq":
+        if self.config.export.method != "nearest":
             self.trainer.model.load_state_dict(self.trainer.average)  # what is exported
             self.calibration = plan.run(self.position.step, self.position.recurrent, clock)
             self.log.line(f"calibration_tokens:{self.calibration['tokens']:.0f}")

@@ -6,13 +6,14 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.gpt2 import GPT2, adapt, calibrated
+from benchmarks.gpt2 import GPT2, adapt, calibration_of
 from model.config import ExportConfig
 from model.evaluate.predictor import Predictor
 from model.evaluate.score import Scorer
 from model.evaluate.stepwise import Continuation
 from model.export.budget import fit_model
 from model.export.modelfile import OtherNetworkError, decode_model
+from model.export.rounding import prepare_rounding
 from model.world import World
 from tests.model.support import CPU, random_tokens
 
@@ -43,7 +44,8 @@ def test_gpt2_is_scored_adapted_and_exported():
     repeats = np.array([1, *[7, 8, 9] * 20])
     assert loss(replace(model, scoring=adapting), repeats) < 0.8 * loss(model, repeats)
 
-    rounding = calibrated(model, random_tokens(400).numpy(), world)
+    sums = calibration_of(model, random_tokens(12, 33))
+    rounding = prepare_rounding("gptq", model.weights, model.declared, sums)
     blob, _ = fit_model(model, ExportConfig("gptq", coder="ans"), 26_000, rounding)
     assert 25_900 < len(blob) <= 26_000 and {"qkv", "down", "embed"} <= set(rounding.plans)
     assert loss(decode_model(blob, "file", GPT2)) == pytest.approx(loss(model), abs=0.05)

@@ -44,7 +44,7 @@ class ExportPlan:
         asked = self.located(saved, settings, data)
         self.config, self.data = open_run_data(asked, Path(mkdtemp(dir=scratch)))
         source.require_data(self.before.data_fingerprint, self.data.fingerprint)
-        require_coder(self.config.export.coder)
+        require_coder(self.config.export.used_coder)
         old, new = flatten_config(saved), flatten_config(self.config)
         self.changes = {key: (old[key], new[key]) for key in settings if old[key] != new[key]}
         rounds_otherwise = [key for key in self.changes if key.startswith("export.")]

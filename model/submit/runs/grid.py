@@ -77,7 +77,7 @@ def require_possible(sweep: Sweep, first: Sweep) -> None:
         raise BeseError(f"its validation text is not that of {first.label}. Use the same text.")
     figures = estimate_run(sweep.config, sweep.data.tokenizer)
     require_memory(figures["parameters"], World())
-    require_coder(sweep.config.export.coder)
+    require_coder(sweep.config.export.used_coder)
     if not figures["fits"]:
         raise BeseError(
             f"{figures['parameters']:,} parameters do not fit in the "

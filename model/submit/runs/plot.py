@@ -16,7 +16,7 @@ from bese.cli.shared import printable
 from bese.errors import BeseError
 from bese.files import atomic_output, real_path
 from model.config import ModelConfig
-from model.export.modelfile import MODEL_FORMAT
+from model.export.modelfile import open_model
 from model.nn.gpt import GPT
 from model.nn.network import declarations
 from model.submit.recipe import Recipe, find_recipes, gather
@@ -38,7 +38,7 @@ def bytes_by_part(folder: RunFolder) -> dict[str, int]:
         declared = declarations(GPT, folder.saved_config().model)
     parts = {name: weight.part for name, weight in declared.items()} | {"ngram": "n-gram table"}
     sizes: Counter[str] = Counter()
-    for array, size in MODEL_FORMAT.unpack(blob, str(folder.model)).stored_bytes.items():
+    for array, size in open_model(blob, str(folder.model)).stored_bytes.items():
         name = array.partition(".")[0]
         # What this network does not declare, such as the tokenizer, goes by its own name.
         if name != "probe" and (part := parts.get(name, name)):

@@ -137,7 +137,7 @@ class Reexport:
     def calibrated(self, setup: Setup, trained: Trained) -> Trained:
         """Calibrating reads training text, so if it is done only now, the clock runs on."""
         config, world, log = self.config, setup.world, setup.log
-        if config.export.method == "nearest" or trained.calibration or self.plan.keeps_codes:
+        if trained.is_calibrated(config.export.method) or self.plan.keeps_codes:
             return trained
         world.on_all(lambda: verify_shards(self.data, world))
         loader = ShardLoader(TokenRing(self.data.train), config, world)
