@@ -30,7 +30,7 @@ from bese.data.encode import encode_documents
 from model.config import ExportConfig
 from model.evaluate.predictor import Predictor
 from model.export import feedback, trellis
-from model.export.gptq import DAMPING, Calibration
+from model.export.gptq import Calibration
 from model.export.modelfile import TrainedModel, draft_model, open_model, unpack_model
 from model.export.rounding import Rounding, prepare_rounding
 from model.submit.runs.opening import open_run_data
@@ -98,7 +98,7 @@ class Subject:
 
         one_side = {name: x for name, x in self.sums.items() if not name.endswith(".gradients")}
         one_step = patch.object(trellis, "factorise", with_one_column_step)
-        old_damping = patch.multiple(feedback, MEAN_DAMPING=DAMPING, FEW_TOKENS_DAMPING=0)
+        old_damping = patch.object(feedback, "FEW_TOKENS_DAMPING", 0)
         for name, states, sums, patches in [
             ("8 states, feedback across", 8, one_side, [one_step, old_damping]),
             ("steps by column", 8, one_side, [old_damping]),
@@ -144,11 +144,10 @@ def bits_saved(point: Point, others: list[Point]) -> float:
 
 def report(rows: list[tuple[str, Point]], gptq: list[Point]) -> str:
     heading = ["", "bytes", "bits", "KL", "added loss", "bits saved against gptq"]
-    cells = [
-        [name, f"{p.size:,}", f"{p.bits:.3f}", f"{p.divergence:.5f}", f"{p.loss:.4f}"]
-        + [f"{bits_saved(p, gptq):.3f}"]
-        for name, p in rows
-    ]
+    cells = []
+    for name, point in rows:
+        losses = f"{point.divergence:.5f}", f"{point.loss:.4f}", f"{bits_saved(point, gptq):.3f}"
+        cells.append([name, f"{point.size:,}", f"{point.bits:.3f}", *losses])
     return markdown_table([heading, *cells])
 
 

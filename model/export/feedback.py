@@ -12,13 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from model.export.gptq import DAMPING
 from model.export.waves import MOST_TILES, Tiling
 from model.nn.weights import as_bank
 
 TILES = 64  # along a side. Within a tile there is no feedback.
-# A moment's diagonal grows by a share of itself, and of its mean.
-OWN_DAMPING, MEAN_DAMPING = 0.01, 0.001
-FEW_TOKENS_DAMPING = 1.0  # more of its own, times the moment's size over the tokens that it saw
+# A moment from few tokens shows links that are only chance. So beside GPTQ's damping, its diagonal
+# grows by this share of itself, times its size over the number of tokens.
+FEW_TOKENS_DAMPING = 1.0
 
 
 def factorise(moments: Tensor, tokens: float) -> tuple[np.ndarray, Tensor]:
@@ -26,11 +27,11 @@ def factorise(moments: Tensor, tokens: float) -> tuple[np.ndarray, Tensor]:
     size, pivots, shares = moments.shape[-1], [], []
     divisors = (count for count in range(1, MOST_TILES + 1) if size % count == 0)
     tiles = min(divisors, key=lambda count: abs(math.log(count / TILES)))
-    damping = OWN_DAMPING + FEW_TOKENS_DAMPING * size / tokens
+    damping = FEW_TOKENS_DAMPING * size / tokens
     for moment in as_bank(moments):
         moment = moment.double().flip(0, 1)
         diagonal = moment.diagonal()
-        diagonal += damping * diagonal + MEAN_DAMPING * diagonal.mean() + 1e-30
+        diagonal += damping * diagonal + DAMPING * diagonal.mean() + 1e-30
         factor = torch.linalg.cholesky(moment / (1 + damping)).flip(0, 1)
         strips = factor.T.reshape(tiles, -1, size)
         own = strips.unflatten(2, (tiles, -1)).diagonal(0, 0, 2).permute(2, 0, 1)

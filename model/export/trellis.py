@@ -24,14 +24,13 @@ STATES = 256
 LONGEST_LANE = 2048  # a lane's fixed start costs about 3 bits; short lanes are quicker
 ERROR = 0.26  # mean squared, in units of a code
 GAUSSIAN_BITS = 2.05  # of a bell curve of deviation 1, at a step of 1
-MEAN_SHARE = 0.02
-POOL = 1.0
+MEAN_SHARE = 0.05  # of its matrix's mean cost, that every row has
 
 
 def steadied(costs: np.ndarray, spreads: np.ndarray) -> np.ndarray:
     """Calibration misses rare rows. Rows that training made equally large are about as common."""
     alike = group_means(costs, groups_of(spreads))
-    return (costs + POOL * alike) / (1 + POOL) + MEAN_SHARE * costs.mean(1, keepdims=True) + 1e-30
+    return (costs + alike) / 2 + MEAN_SHARE * costs.mean(1, keepdims=True) + 1e-30
 
 
 class TrellisRounding:

@@ -9,7 +9,7 @@ integers outwards from zero, and the lowest bit of the index picks the next stat
 import numpy as np
 
 # Ungerboeck's (1987) parity checks, by the number of states.
-PARITY_CHECKS = {8: (0o13, 0o04), 32: (0o45, 0o10), 256: (0o515, 0o362), 512: (0o1033, 0o342)}
+PARITY_CHECKS = {8: (0o13, 0o04), 32: (0o45, 0o10), 256: (0o515, 0o362)}
 COST_UNIT = 64  # of a squared step. Costs are int16, which is several times as fast as floats.
 MOST_COST = 1023
 UNREACHED = 16000
@@ -31,10 +31,10 @@ class Trellis:
         self.subsets = np.array(parities, np.uint8)
 
     def is_odd(self, state: np.ndarray) -> np.ndarray:
-        return self.subsets[2 * state] % 2
+        return self.subsets[2 * state] & 1
 
     def after(self, state: np.ndarray, index: np.ndarray) -> np.ndarray:
-        return (2 * state + (self.subsets[2 * state] // 2 + index) % 2) % self.states
+        return (2 * state + ((self.subsets[2 * state] >> 1 ^ index) & 1)) & self.states - 1
 
     def cheapest(self, costs: np.ndarray) -> np.ndarray:
         """The subsets (length, lanes) of the best paths, given int16 costs (length, 4, lanes)."""

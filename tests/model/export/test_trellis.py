@@ -75,7 +75,7 @@ def model_and_rounding(method="trellis"):
 
 def test_feedback_leaves_each_rounding_error_times_its_two_pivots(monkeypatch):
     monkeypatch.setattr(feedback, "TILES", 64)  # so that a tile is one weight
-    for name in ("OWN_DAMPING", "MEAN_DAMPING", "FEW_TOKENS_DAMPING"):
+    for name in ("DAMPING", "FEW_TOKENS_DAMPING"):
         monkeypatch.setattr(feedback, name, 0)
     bank, gradients, inputs = normal(2, 5, 7), moment(2, 5, 1), moment(2, 7, 2)
     (rows, down), (columns, across) = factorise(gradients, 1), factorise(inputs, 1)
