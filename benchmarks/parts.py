@@ -49,6 +49,7 @@ AGAIN = {
         "nearest, LZMA": "export.max_model_bytes=320000 export.coder=lzma",
         "GPTQ, LZMA": "export.max_model_bytes=320000 export.coder=lzma export.method=gptq",
         "GPTQ, ANS": "export.max_model_bytes=320000 export.method=gptq",
+        "trellis": "export.max_model_bytes=320000 export.method=trellis",
     },
     "scoring": {
         "by document": "eval.stride=64",

@@ -12,8 +12,8 @@ StartValue = float | Tensor | Draw
 
 
 class Role(Enum):
-    MATRIX = "matrix"  # Muon; `export.bits`, with QAT and GPTQ
-    TABLE = "table"  # AdamW at `train.table_lr`; INT8, with GPTQ
+    MATRIX = "matrix"  # Muon; `export.bits`, with QAT and calibration
+    TABLE = "table"  # AdamW at `train.table_lr`; INT8, with calibration
     PROJECTION = "projection"  # AdamW at `train.scalar_lr`; INT8
     SCALARS = "scalars"  # AdamW at `train.scalar_lr`; fp16
 

@@ -58,7 +58,7 @@ def test_each_way_of_scoring_passes_check_and_compresses_to_its_score(name, corp
     assert (tmp_path / "back").read_bytes() == (tmp_path / "plain.txt").read_bytes()
 
 
-def test_gptq_and_ans_fill_the_cap_and_survive_a_stop_and_a_failed_export(
+def test_the_trellis_fills_the_cap_and_survives_a_stop_and_a_failed_export(
     corpus, tmp_path, monkeypatch
 ):
     cap = sets("export.max_model_bytes=20000")

@@ -102,3 +102,10 @@ def test_a_run_of_version_3_is_exported_from_its_kept_weights(tmp_path):
     stored, new = STORED.with_name("version3"), tmp_path / "new"
     bese_lm("export", stored, "--data", tmp_path / "data", "--out", new).ok()
     assert result_of(new)["val_bpb"] == pytest.approx(result_of(stored)["val_bpb"], abs=0.005)
+
+
+def test_a_trellis_model_file_of_version_3_decodes_to_the_weights_that_it_held():
+    path = STORED.with_name("version3") / "trellis.bin"
+    assert "trellis" in MODEL_FORMAT.unpack(path.read_bytes(), "trellis.bin").meta
+    scored = bese_lm("eval", path, "--val", STORED / "val.txt", "--json").json()
+    assert scored["val_bpb"] == pytest.approx(3.08682, abs=1e-4)

@@ -66,16 +66,24 @@ def test_unchanged_settings_repeat_the_model_file(tiny, tmp_path, no_training, f
             assert metrics_of(tmp_path / name, key) == pytest.approx(metrics_of(first, key))
 
 
-@pytest.mark.parametrize("change", ["export.method=gptq", "export.coder=ans"])
-def test_an_export_is_what_a_training_with_its_settings_gives(tiny, tmp_path, change):
-    flags = [*tiny, *sets("train.qat_below=0", "train.calibration_tokens=256")]
+@pytest.mark.parametrize(
+    ("method", "change"),
+    [
+        ("nearest", "export.method=gptq"),
+        ("nearest", "export.coder=ans"),
+        ("gptq", "export.method=trellis"),
+    ],
+)
+def test_an_export_is_what_a_training_with_its_settings_gives(tiny, tmp_path, method, change):
+    flags = sets("train.qat_below=0", "train.calibration_tokens=256", f"export.method={method}")
+    flags = [*tiny, *flags]
     bese_lm("train", *flags, "--out", tmp_path / "plain").ok()
     bese_lm("train", *flags, *sets(change), "--out", tmp_path / "trained").ok()
     bese_lm("export", tmp_path / "plain", *sets(change), "--out", tmp_path / "new").ok()
     for name in ("model.bin", "train_gpt.py"):
         assert (tmp_path / "new" / name).read_bytes() == (tmp_path / "trained" / name).read_bytes()
     seconds = [result_of(tmp_path / name)["train_seconds"] for name in ("plain", "new")]
-    assert (seconds[1] > seconds[0]) == ("gptq" in change)  # calibrating is on the clock
+    assert (seconds[1] > seconds[0]) == ("method" in change)  # calibrating is on the clock
     assert agrees_with_its_logs(tmp_path / "new")
 
 
