@@ -22,7 +22,9 @@ class Format(StrEnum):
 def leaderboard(
     paths: Annotated[
         list[Path],
-        Argument(metavar="PATH...", help="Challenge checkouts, submissions, runs or sweeps."),
+        Argument(
+            metavar="PATH...", help="Challenge checkouts or READMEs, submissions, runs or sweeps."
+        ),
     ],
     form: Annotated[
         Format | None, Option("--format", case_sensitive=False, help="Default: terminal.")

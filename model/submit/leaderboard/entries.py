@@ -1,9 +1,10 @@
-"""Finding the entries under some paths: submissions, runs, and runs that form a sweep."""
+"""The entries under some paths: submissions, a README's rows, runs, and sweeps of runs."""
 
+import hashlib
 import math
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -12,62 +13,69 @@ from statistics import mean, stdev
 from bese.errors import BeseError, cause_of
 from bese.files import real_path
 from model.submit.leaderboard.fields import (
+    Fields,
     as_count,
     as_number,
     as_text,
     read_fields,
 )
-from model.submit.leaderboard.records import Entry, parse_entry, read_entry, standard_track
+from model.submit.leaderboard.records import Entry, parse_entry, read_entry
+from model.submit.leaderboard.search import (
+    RESULT,
+    SUBMISSION,
+    find_files,
+    is_markdown,
+    named_like,
+    readme_above,
+)
+from model.submit.leaderboard.table import TableRow, read_tables, with_rows
 from model.submit.recipe import recipe_of
-from model.submit.tracks import NON_RECORD_TRACK, RECORD_TRACK, track_of
+from model.submit.tracks import (
+    NON_RECORD_TRACK,
+    RECORD_TRACK,
+    filed_track,
+    is_other_h100,
+    track_of,
+)
 from model.train.folder import RunFolder
 from model.train.result import RESULT_VERSION
-
-SUBMISSION, RESULT = "submission.json", "result.json"
 
 
 def collect_entries(paths: Sequence[Path]) -> list[Entry]:
     """Each file is read once, however many paths lead to it. A broken one has no score."""
     files: dict[Path, Path] = {}
+    rows: dict[tuple[Path, int], TableRow] = {}
     for path in paths:
-        for file in find_files(path):
+        found = find_files(path)
+        for file in found:
             files.setdefault(real_path(file), file)
-    results = [file for file in files.values() if file.name.lower() == RESULT]
-    submissions = [read_submission(file) for file in files.values() if file not in results]
+        rows = table_rows(path, found) | rows
+    described = [file for file in files.values() if not is_markdown(file)]
+    results = [file for file in described if file.name.lower() == RESULT]
+    submissions = [read_submission(file) for file in described if file not in results]
     siblings = defaultdict(list)
     for run in map(read_run, results):
         if not any(is_evidence(run, submission) for submission in submissions):
             siblings[real_path(sweep_folder(run))].append(run)
-    return submissions + [entry for runs in siblings.values() for entry in join_runs(runs)]
+    joined = [entry for runs in siblings.values() for entry in join_runs(runs)]
+    return with_rows(submissions, list(rows.values())) + joined
 
 
-def find_files(path: Path) -> list[Path]:
-    remedy = "Name a challenge checkout, a submission, a run folder or a sweep folder."
-    if not path.exists():
-        raise BeseError(f"{path}: no such file or folder. {remedy}")
-    if path.name == "sweep.json" and path.is_file():
-        path = path.parent
-    files = list(walk(path)) if path.is_dir() else [path]
-    if not files:
-        raise BeseError(f"{path} holds no {SUBMISSION}, and no finished run's {RESULT}. {remedy}")
-    return files
-
-
-def walk(root: Path) -> Iterator[Path]:
-    """Hidden folders and virtual environments are skipped, and links are followed once."""
-
-    def refuse(error: OSError) -> None:
-        raise BeseError(f"{cause_of(error)}. Make it readable, or name the folders beside it.")
-
-    seen = set()
-    for name, folders, files in os.walk(root, onerror=refuse, followlinks=True):
-        folder = Path(name)
-        if real_path(folder) in seen or ("pyvenv.cfg" in files and folder != root):
-            folders.clear()
-            continue
-        seen.add(real_path(folder))
-        folders[:] = sorted(child for child in folders if not child.startswith("."))
-        yield from (folder / file for file in sorted(files) if file.lower() in (SUBMISSION, RESULT))
+def table_rows(path: Path, found: list[Path]) -> dict[tuple[Path, int], TableRow]:
+    """By file and position. A track's folder takes its own rows from the README above it."""
+    above, track = readme_above(path), filed_track(path / SUBMISSION)
+    rows = {
+        (real_path(readme), index): row
+        for readme in filter(is_markdown, [*found, above] if above else found)
+        for index, row in enumerate(read_tables(readme))
+        if readme != above or not track or row.entry.track in (track, None)
+    }
+    if not rows and all(map(is_markdown, found)):
+        raise BeseError(
+            f"{found[0]} has no table with the columns Run and Score under a heading "
+            '"Leaderboard". Name the challenge\'s README.md, or its checkout.'
+        )
+    return rows
 
 
 def folder_name(file: Path) -> str:
@@ -78,21 +86,12 @@ def read_submission(path: Path) -> Entry:
     try:
         entry = read_entry(path)
     except BeseError as error:
-        entry = Entry(path, notes=(str(error),))
-    filed = filed_track(path)
-    track = filed if filed == NON_RECORD_TRACK else entry.track or filed
+        entry = Entry(path, track=filed_track(path), notes=(str(error),))
+    if entry.track == RECORD_TRACK and is_other_h100(entry.hardware or ""):
+        note = f"the record track needs H100 SXM, not {entry.hardware}"
+        entry = replace(entry, track=NON_RECORD_TRACK, notes=(*entry.notes, note))
     default_name = folder_name(path) if path.name.lower() == SUBMISSION else path.stem
-    return replace(entry, name=entry.name or default_name, track=track)
-
-
-def filed_track(path: Path) -> str | None:
-    """The challenge files an entry as records/track_<track>/<entry>/submission.json."""
-    for folder in real_path(path).parents:
-        track = standard_track(folder.name)
-        known = track in (RECORD_TRACK, NON_RECORD_TRACK) or folder.parent.name == "records"
-        if folder.name.startswith("track_") and known:
-            return track
-    return None
+    return replace(entry, name=entry.name or default_name)
 
 
 def read_run(path: Path) -> Entry:
@@ -117,7 +116,22 @@ def read_run(path: Path) -> Entry:
         seed_scores=scores,
         official_validation=bool(entry.official_validation),
         recipe=(code, fingerprint) if scores and code and fingerprint else None,
+        notes=entry.notes + (model_notes(path, fields) if "version" in fields else ()),
     )
+
+
+def model_notes(result: Path, fields: Fields) -> tuple[str, ...]:
+    """A score cannot be checked or packed without the model file that it is of."""
+    model = RunFolder(result.parent).model
+    name = f"{folder_name(result)}/{model.name}"
+    if not model.is_file():
+        return (f"{name} is missing",)
+    try:
+        digest = hashlib.sha256(model.read_bytes()).hexdigest()
+    except OSError as error:
+        return (cause_of(error),)
+    intact = fields.get("model_sha256") in (None, digest)
+    return () if intact else (f"{name} is not the file that the run wrote",)
 
 
 def older_recipe(result: Path) -> str | None:
@@ -131,7 +145,8 @@ def older_recipe(result: Path) -> str | None:
 def is_evidence(run: Entry, submission: Entry) -> bool:
     """A result inside a submission's folder is no entry, unless it is a further run of ours."""
     folder = real_path(submission.path).parent
-    inside = submission.path.name == SUBMISSION and real_path(run.path).is_relative_to(folder)
+    describes_folder = bool(named_like(SUBMISSION, [submission.path.name]))
+    inside = describes_folder and real_path(run.path).is_relative_to(folder)
     foreign = run.recipe is None and submission.bese_version is None
     return inside and (foreign or share_a_run(run, submission))
 
@@ -189,6 +204,7 @@ def join_sweep(runs: list[Entry], among_others: bool) -> Entry:
         seed_count=len(scores),
         bytes_total=size,
         bytes_largest=size,
+        official_validation=all(run.official_validation for run in runs),
         lossless=False if False in lossless else lead.lossless,
         notes=tuple(dict.fromkeys(notes)),
     )

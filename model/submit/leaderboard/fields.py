@@ -59,6 +59,11 @@ def as_count(value: object) -> int | None:
     return int(number) if number and 0 < number < 2**53 and number == int(number) else None
 
 
+def places_of(number: float | str) -> int:
+    """The decimal places that it is written to."""
+    return len(str(number).partition(".")[2])
+
+
 def as_text(value: object) -> str | None:
     return value.strip() or None if isinstance(value, str) else None
 

@@ -56,7 +56,7 @@ def row_fields(group: Group, row: Row) -> dict[str, Any]:
         "seed_count": entry.seed_count,
         "seed_scores": dict(sorted(entry.seed_scores.items())),
         "bytes_code": entry.bytes_code,
-        "notes": list(entry.notes),
+        "notes": [*entry.notes, row.caveat] if row.caveat else list(entry.notes),
         "comparison": asdict(row.comparison) if row.comparison else None,
     }
 
@@ -151,6 +151,8 @@ def cells(row: Row) -> list[str]:
     score = "no score" if entry.val_bpb is None else f"{entry.val_bpb:.5f}"
     excess = (entry.bytes_largest or 0) - MAX_BYTES
     notes = [f"over the cap by {counted(excess, 'byte')}"] if entry.over_cap else []
+    if row.rank and entry.bytes_total is None:
+        notes.append("no clear size, so the cap is not checked")
     return [
         str(row.rank or "–"),
         score + (" lossy" if entry.lossless is False else ""),
@@ -181,4 +183,6 @@ def verdict(row: Row, result: Comparison) -> str:
         )
     if result.test == "one_sample":
         text += " The record's score counts as exact, since its spread is unknown."
+    if row.caveat:
+        text += f" This does not show a new record: {row.caveat}."
     return text

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from bese.data.official import OFFICIAL_VAL_BYTES
 from bese.errors import BeseError
 from bese.files import real_path
-from model.submit.leaderboard.entries import collect_entries, filed_track, share_a_run
-from model.submit.leaderboard.records import Entry
+from model.submit.leaderboard.entries import collect_entries, share_a_run
+from model.submit.leaderboard.records import ROUNDING, Entry
 from model.submit.leaderboard.significance import Comparison, compare
-from model.submit.tracks import NON_RECORD_TRACK, RECORD_TRACK
+from model.submit.leaderboard.table import TABLE
+from model.submit.tracks import FINAL_RECORD_BPB, NON_RECORD_TRACK, RECORD_TRACK, filed_track
 
 OFFICIAL = "official"
 
@@ -29,6 +29,7 @@ class Row:
     entry: Entry
     rank: int | None  # None with no clear score, or over the cap
     comparison: Comparison | None
+    caveat: str | None = None  # on a win
 
     @property
     def flags(self) -> list[str]:
@@ -55,9 +56,10 @@ def build_leaderboard(paths: Sequence[Path], against: Path | None = None) -> Lea
 
     def row(entry: Entry, peers: list[Entry]) -> Row:
         tested = entry.val_bpb is not None and entry is not chosen and is_challenger(entry, named)
-        return Row(
-            entry, rank_of(entry, peers), challenge(entry, peers, chosen) if tested else None
-        )
+        comparison = challenge(entry, peers, chosen) if tested else None
+        won = comparison is not None and comparison.beats and not chosen
+        caveat = missing_record(entry, peers) if won else None
+        return Row(entry, rank_of(entry, peers), comparison, caveat)
 
     order = sorted(groups, key=group_order)
     return {group: [row(entry, groups[group]) for entry in groups[group]] for group in order}
@@ -67,8 +69,7 @@ def group_of(entry: Entry) -> Group:
     """An entry that says nothing of its text was scored on the challenge's, as the rules demand."""
     official = entry.official_validation
     if official is None:
-        sized = entry.val_bytes is not None
-        official = entry.val_bytes == OFFICIAL_VAL_BYTES if sized else entry.val_text_id is None
+        official = entry.val_text_id is None
     validation = OFFICIAL if official else entry.val_text_id or f"unknown: {entry.path}"
     return Group(entry.track, validation, entry.lossless is False)
 
@@ -91,6 +92,8 @@ def rank_of(entry: Entry, peers: list[Entry]) -> int | None:
 
 def is_challenger(entry: Entry, named: set[Path]) -> bool:
     """Runs, sweeps, what `pack` wrote outside the records, and any submission named by itself."""
+    if entry.kind == TABLE:
+        return False
     file = real_path(entry.path)
     packed = entry.bese_version is not None and filed_track(file) is None
     return entry.kind != "submission" or packed or bool(named & {file, file.parent})
@@ -116,7 +119,22 @@ def challenge(entry: Entry, peers: list[Entry], chosen: Entry | None) -> Compari
         return Comparison(False, reason, str(chosen.path), chosen.name)
     if chosen:
         return compare(entry, chosen)
+    if record := best_rival(entry, peers):
+        return compare(entry, record)
+    return Comparison(False, "its group has no other ranked entry")
+
+
+def best_rival(entry: Entry, peers: list[Entry]) -> Entry | None:
     rivals = [p for p in peers if p is not entry and is_ranked(p) and not share_a_run(p, entry)]
-    if not rivals:
-        return Comparison(False, "its group has no other ranked entry")
-    return compare(entry, next((r for r in rivals if r.kind == "submission"), rivals[0]))
+    published = [rival for rival in rivals if rival.kind in ("submission", TABLE)]
+    return next(iter(published or rivals), None)
+
+
+def missing_record(entry: Entry, peers: list[Entry]) -> str | None:
+    """An old checkout lacks the last records, in its README too."""
+    record = best_rival(entry, peers)
+    if group_of(entry) != Group(RECORD_TRACK, OFFICIAL, lossy=False) or record is None:
+        return None
+    if (record.val_bpb or 0) <= FINAL_RECORD_BPB + ROUNDING:
+        return None
+    return f"the challenge's final record, {FINAL_RECORD_BPB}, is not among the entries given"

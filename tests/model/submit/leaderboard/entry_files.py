@@ -32,7 +32,9 @@ def write_run(folder, seed, score, **fields):
         "data_fingerprint": "data-a",
         "code_sha256": "code-a",
     }
-    return write_json(folder / "result.json", result | fields)
+    path = write_json(folder / "result.json", result | fields)
+    (folder / "model.bin").write_bytes(b"weights")
+    return path
 
 
 def write_sweep(folder, scores, **fields):

@@ -1,3 +1,4 @@
+import hashlib
 import json
 import shutil
 import subprocess
@@ -60,6 +61,36 @@ def test_ranks_share_ties_and_skip_what_cannot_count(tmp_path):
     shown = output(tmp_path)
     assert "over the cap by 1 byte" in shown
     assert "not valid JSON" in shown
+    assert shown.count("the cap is not checked") == 1
+
+
+def test_a_submission_that_its_own_figures_contradict_is_ranked_apart(tmp_path):
+    write_record(tmp_path, "sound", val_bpb=1.2, hardware="8xH100 SXM")
+    write_record(tmp_path, "short", val_bpb=0.5, official_validation=True, val_bytes=9000)
+    write_record(tmp_path, "nvl", val_bpb=1.1, hardware="8x H100 NVL")
+    rows = by_name(tmp_path)
+    assert (rows["sound"]["rank"], rows["sound"]["validation"]) == (1, "official")
+    assert rows["short"]["validation"] != "official" and "9,000 bytes" in rows["short"]["notes"][0]
+    assert rows["nvl"]["track"] == "non_record_16mb" and "SXM" in rows["nvl"]["notes"][0]
+
+
+def test_a_submission_file_may_have_a_suffix(tmp_path):
+    alone = write_record(tmp_path, "alone", val_bpb=1.1)
+    alone.rename(alone.with_name("submission_binary.json"))
+    write_json(alone.with_name("result.json"), {"val_bpb": 0.5})
+    usual = write_record(tmp_path, "usual", val_bpb=1.2)
+    write_json(usual.with_name("submission_draft.json"), {"val_bpb": 1.0})
+    assert [(row["name"], row["rank"]) for row in listing(tmp_path)] == [("alone", 1), ("usual", 2)]
+
+
+def test_a_run_without_its_model_file_is_remarked_on(tmp_path):
+    sweep = write_sweep(tmp_path, SCORES, model_sha256=hashlib.sha256(b"weights").hexdigest())
+    assert listing(sweep)[0]["notes"] == []
+    (sweep / "seed2/model.bin").unlink()
+    (sweep / "seed3/model.bin").write_bytes(b"others")
+    notes = ["seed2/model.bin is missing", "seed3/model.bin is not the file that the run wrote"]
+    assert listing(sweep)[0]["notes"] == notes
+    assert notes[0] in output(sweep / "seed2")
 
 
 def test_tracks_texts_and_lossy_scores_are_ranked_apart(tmp_path):
@@ -83,6 +114,8 @@ def test_tracks_texts_and_lossy_scores_are_ranked_apart(tmp_path):
     [
         {"hardware": "4x NVIDIA H100 80GB HBM3"},
         {"hardware": "8x NVIDIA H200"},
+        {"hardware": "8x NVIDIA H100 PCIe"},
+        {"val_bytes": 570_000},
         {"lossless": False},
         {"train_seconds": 600.1},
         {"eval_seconds": None},

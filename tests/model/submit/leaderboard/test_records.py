@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bese.errors import BeseError
-from model.submit.leaderboard import records
+from model.submit.leaderboard import records, sizes, validation
 from model.submit.leaderboard.records import parse_entry, read_entry
 
 
@@ -21,6 +21,10 @@ def parse(**fields):
         {"val_bpb": " 1.25"},
         {"val_bpb": None, "mean_val_bpb": 1.25},
         {"mean_bpb": 1.25},
+        {"bpb": 1.25},
+        {"val_bpb_3seed_mean": 1.25, "bpb": 1.2, "pre_quant_val_bpb_3seed_mean": 1.1},
+        {"mean_val_bpb_5_seeds": 1.25, "val_bpb_5_seeds_std": 0.01},
+        {"seed_results": {"1": {"bpb": 1.0}, "2": {"bpb": 1.5}}},
         {"seed_results": {"1": {"val_bpb": 1.0}, "2": {"val_bpb": 1.5}}},
         {"seed_results": {"seed_1": 1.0, "seed_2": 1.5, "best": 1.0}},
         {"seed_results": [{"seed": 1, "val_bpb": 1.0}, {"seed": 2, "val_bpb": 1.5}]},
@@ -39,6 +43,8 @@ def test_spellings_of_the_score(fields):
     [
         {"val_loss": 1.14, "name": "val_bpb=1.14", "blurb": "1.14 bpb"},
         {"pre_quant_val_bpb": 1.1},
+        {"post_ema_mean_bpb": 1.1, "baseline_bpb": 1.2, "val_bpb_3seed_best": 1.0},
+        {"val_bpb_3seed_mean": 1.1, "val_bpb_5seed_mean": 1.2},
         {"val_bpb": "about 1.1", "mean_bpb": 1.2},
         *({"val_bpb": odd} for odd in (0, -1, True, "1,153", [1.1], 10**400, float("nan"))),
         {"seeds": [1, 2]},
@@ -70,6 +76,17 @@ def test_a_score_that_its_seeds_contradict_is_noted():
         ({"artifact_bytes_mean": 9000.4}, 9000, 9000),
         ({"seed_results": {"1": {"artifact_bytes": 9000}, "2": {"artifact_bytes": 5}}}, 9000, 9000),
         ({"bytes_total": 8000, "seed_results": {"1": {"artifact_bytes": 9000}}}, 8000, 9000),
+        ({"artifact_bytes": {"42": 8000, "seed_7": 9000}}, 9000, 9000),
+        ({"artifact_bytes": [8000, 9000]}, 9000, 9000),
+        ({"artifact_bytes_per_seed": {"1": 9000, "2": 8000}}, 9000, 9000),
+        ({"bytes_total": 8000, "artifact_bytes_seed42": 9000}, 8000, 9000),
+        ({"seed_results": [{"seed": 1, "submission_size_bytes": 9000}]}, 9000, 9000),
+        ({"submission_bytes": 9000, "val_bytes": 10**8, "model_params": 10**8}, 9000, 9000),
+        ({"artifact_size": 15_000_000}, 15_000_000, 15_000_000),
+        ({"compressed_model_bytes": 8000, "model_bytes": 10**8, "code_bytes": 1000}, 9000, 9000),
+        ({"bytes_model_int6_zstd": 16_000_001}, 16_000_001, 16_000_001),
+        ({"artifact_size_mb": 16.3}, 16_300_000, 16_300_000),
+        ({"artifact_size_mb": 15.9}, None, None),
         ({"bytes_total": 15.9}, None, None),
         ({"bytes_total": "15.9 MB"}, None, None),
         ({"bytes_model_int8_zlib": 8000}, None, None),
@@ -78,6 +95,44 @@ def test_a_score_that_its_seeds_contradict_is_noted():
 def test_spellings_of_the_size(fields, size, largest):
     entry = parse(**fields)
     assert (entry.bytes_total, entry.bytes_largest) == (size, largest)
+
+
+@pytest.mark.parametrize(
+    ("fields", "note"),
+    [
+        ({"bytes_total": 9000, "shipped_bytes": 16_000_001}, "shipped_bytes is over the cap"),
+        ({"bytes_total": 9000, "rerun": {"size": "17 MB"}}, "rerun.size is over the cap"),
+        ({"shipped_bytes": 9000}, "shipped_bytes is not read"),
+        ({"artifact_mb": 15.9}, "artifact_mb is not read"),
+    ],
+)
+def test_a_size_that_is_not_understood_is_named(fields, note):
+    entry = parse(val_bpb=1.1, **fields)
+    assert not entry.over_cap
+    assert [note in each for each in entry.notes] == [True]
+
+
+def test_large_numbers_that_are_no_sizes_get_no_note():
+    others = {"batch_size_tokens": 2**25, "size_limit_bytes": 2**24, "model_params": 10**8}
+    assert parse(val_bpb=1.1, bytes_total=9000, vocab_size=8192, **others).notes == ()
+
+
+@pytest.mark.parametrize(
+    ("fields", "official"),
+    [
+        ({"official_validation": True, "val_bytes": 151_080_891}, True),
+        ({"official_validation": True, "val_bytes": 151_080_890}, False),
+        ({"val_bytes": 151_080_000}, True),
+        ({"val_byte_count": 164_600_000}, False),
+        ({"seed_results": {"1": {"val_bytes": 500_000}}}, False),
+        ({"val_loss": 2.0262, "val_tokens": 62_021_632}, None),
+        ({"val_loss": 2.0262, "val_tokens": 12_000_000, "official_validation": True}, False),
+    ],
+)
+def test_the_byte_count_outweighs_the_claim_to_the_official_text(fields, official):
+    entry = parse(val_bpb=1.2, **fields)
+    assert entry.official_validation is official
+    assert any("151,080,891" in note for note in entry.notes) == (official is False)
 
 
 @pytest.mark.parametrize(
@@ -139,6 +194,9 @@ KEYS = st.sampled_from(
     [
         *(key for name, keys in vars(records).items() if name.endswith("_KEYS") for key in keys),
         *("seeds", "seed_results", "seed_scores", "seed", "1", "2", "artifact_bytes_mean"),
+        *sizes.SIZE_KEYS,
+        *validation.VAL_BYTES_KEYS,
+        *("val_tokens", "bpb", "val_bpb_3seed_mean", "artifact_mb", "model_bytes", "size_by_seed"),
         *("track", "lossless", "tokenizer", "non_record_reason"),
     ]
 )
