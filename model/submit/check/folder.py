@@ -1,6 +1,5 @@
 """What is read from any submission folder, and the rules that are the same for all."""
 
-import math
 from abc import ABC, abstractmethod
 from pathlib import Path
 
@@ -10,20 +9,31 @@ from model.config import MAX_BYTES, MAX_SECONDS
 from model.submit.check.findings import Finding, unchecked, verdict
 from model.submit.check.logs import TrainLog
 from model.submit.leaderboard.records import Entry, read_entry
+from model.submit.leaderboard.search import named_like
+from model.submit.leaderboard.validation import bytes_scored
+from model.submit.tracks import filed_track
+
+
+def find_file(folder: Path, usual: str) -> Path:
+    """The file of that name or, failing that, the only one whose name adds a suffix to it."""
+    names = named_like(usual, (file.name for file in folder.glob("*") if file.is_file()))
+    return folder / (names[0] if len(names) == 1 else usual)
 
 
 class Submission(ABC):
-    required: tuple[str, ...] = ("README.md", "submission.json", "train_gpt.py")
     byte_tolerance: float
     has_model = False  # of our format
 
-    def __init__(self, path: Path, logs: list[TrainLog]) -> None:
-        self.path, self.script, self.logs = path, path / "train_gpt.py", logs
-        self.entry = Entry(path)
-        self.gaps = [f"{name} is missing" for name in self.required if not (path / name).is_file()]
-        if (path / "submission.json").is_file():
+    def __init__(
+        self, path: Path, logs: list[TrainLog], claims: Path, script: Path, *others: Path
+    ) -> None:
+        self.path, self.script, self.logs = path, script, logs
+        self.entry = Entry(claims, track=filed_track(claims))
+        self.required = [path / "README.md", claims, script, *others]
+        self.gaps = [f"{file.name} is missing" for file in self.required if not file.is_file()]
+        if claims.is_file():
             try:
-                self.entry = read_entry(path / "submission.json")
+                self.entry = read_entry(claims)
             except BeseError as error:
                 self.gaps.append(str(error))
 
@@ -43,31 +53,23 @@ class Submission(ABC):
         return [] if self.logs else ["a training log is missing"]
 
     def files(self) -> Finding:
-        found = f"{', '.join(self.required)} and {len(self.logs)} log(s)"
+        found = f"{', '.join(file.name for file in self.required)} and {len(self.logs)} log(s)"
         return verdict(self.gaps + self.missing_logs(), found)
 
     def stated_sizes(self) -> dict[str, float | None]:
         sizes = {log.path.name: log.bytes_total for log in self.logs}
-        return sizes | {"submission.json": self.entry.bytes_largest}
-
-    def code_differs(self, log: TrainLog, code: int) -> bool:
-        return log.bytes_code != code
+        return sizes | {self.entry.path.name: self.entry.bytes_largest}
 
     def doubts(self) -> list[str]:
         """What no rule fails, and yet keeps the files from vouching for the entry."""
         return []
 
-    def size_faults(self, code: int, model: int, *stated_code: int) -> list[str]:
-        sizes = self.stated_sizes() | {"the size on disk": code + model}
-        faults = [
+    def size_faults(self, on_disk: int) -> list[str]:
+        return [
             f"{source} gives {size:,.0f} bytes, over {MAX_BYTES:,}"
-            for source, size in sizes.items()
+            for source, size in (self.stated_sizes() | {"the size on disk": on_disk}).items()
             if size and size > MAX_BYTES
         ]
-        logged = [log.bytes_code for log in self.logs if self.code_differs(log, code)]
-        if wrong := {*stated_code, *filter(None, logged)} - {code}:
-            faults.append(f"the code has {code:,} bytes on disk, not the {max(wrong):,.0f} stated")
-        return faults
 
     def times(self, faults: list[str]) -> Finding:
         trained = [log.train_seconds for log in self.logs if log.train_seconds is not None]
@@ -81,13 +83,12 @@ class Submission(ABC):
         if not self.logs:
             return unchecked("no log has the usual lines")
         if self.entry.val_bpb is None:
-            return Finding("FAIL", "submission.json gives no clear score")
+            return Finding("FAIL", f"{self.entry.path.name} gives no clear score")
         return self.compare_claims(self.entry.val_bpb)
 
     def implied_bytes(self) -> list[tuple[TrainLog, float]]:
-        """bpb = loss * tokens / (ln 2 * bytes), solved for the bytes."""
         return [
-            (log, log.scores[-1][0] * log.val_tokens / (math.log(2) * log.scores[-1][1]))
+            (log, bytes_scored(*log.scores[-1], log.val_tokens))
             for log in self.logs
             if log.val_tokens and log.scores and log.scores[-1][1]
         ]

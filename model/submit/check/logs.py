@@ -2,12 +2,37 @@
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from bese.text_files import decode_text
+from model.submit.leaderboard.fields import places_of
 
 NUMBER = r"(\d+(?:\.\d+)?)"
 SCORE_LINE = re.compile(rf"val_loss[:=] ?{NUMBER}[ ,]+val_bpb[:=] ?{NUMBER}")
+EXPORT_LINE = re.compile(r"(Total submission size|Serialized model)[^:\n]*: \d")
+TRAIN_TIME = re.compile(rf"train_time: ?{NUMBER}ms")
+TRAINING_LINE = re.compile(r"train_loss.*train_time")
+STEP = re.compile(r"(?:\bstep[:= ] ?|^\s*(?=\d+/\d))(\d+)", re.IGNORECASE)
+UNROUNDED = re.compile(r"(pre|un|before)[-_ ]?(quant|round(?!trip)|export)", re.IGNORECASE)
+ROUNDED = re.compile(r"roundtrip|quantized|post[-_ ]?quant|(?<![a-z])int\d", re.IGNORECASE)
+FLOATING = re.compile(r"post[-_ ]?(ema|swa)|fp32|bf16|float", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Score:
+    bpb: float
+    places: int  # that the log gives it to
+    exported: bool = False  # whether the log shows that it is of the exported model
+
+
+def is_early(line: str, label: str) -> bool:
+    """Of a step of training or, by its label, of the weights before they were rounded."""
+    rounded = ROUNDED.search(label)
+    at_step = STEP.search(label) or ("train_time" in line and not rounded)
+    in_training = at_step and "final" not in label.lower()
+    floating = FLOATING.search(label) and not rounded
+    return bool(in_training or floating or UNROUNDED.search(label))
 
 
 @dataclass(frozen=True)
@@ -36,14 +61,51 @@ class TrainLog:
         ms = self.last(rf"{key}: ?#ms")
         return None if ms is None else ms / 1000
 
-    @property
+    @cached_property
     def scores(self) -> list[tuple[float, float]]:
         """Each (val_loss, val_bpb), in order. The last is the final one."""
         return [(float(loss), float(bpb)) for loss, bpb in SCORE_LINE.findall(self.text)]
 
+    @cached_property
+    def final_scores(self) -> list[Score]:
+        """Those of the exported model, which follow its size or begin with a label that says so.
+
+        A log that shows neither gives all that are not plainly earlier.
+        """
+        scores: list[Score] = []
+        exported = False
+        for line in self.text.splitlines():
+            if TRAINING_LINE.search(line):  # one log may hold several runs
+                exported = False
+            exported = exported or bool(EXPORT_LINE.search(line))
+            start = 0
+            for found in SCORE_LINE.finditer(line):
+                label, start = line[start : found.start()], found.end()
+                if not is_early(line, label):
+                    exported = exported or bool(ROUNDED.search(label))
+                    scores.append(Score(float(found[2]), places_of(found[2]), exported))
+        return [score for score in scores if score.exported] or scores
+
+    @property
+    def scores_before_export(self) -> bool:
+        """Whether its final scores all stand before the model's size, so may be unrounded."""
+        unclear = self.final_scores and not self.final_scores[0].exported
+        return bool(unclear and EXPORT_LINE.search(self.text))
+
+    @property
+    def step_seconds(self) -> float | None:
+        """As logged, or else time over steps on the last line that gives both."""
+        if logged := self.seconds("step_avg"):
+            return logged
+        for line in reversed(self.text.splitlines()):
+            step, ms = STEP.search(line), TRAIN_TIME.search(line)
+            if step and ms and float(step[1]):
+                return float(ms[1]) / 1000 / float(step[1])
+        return None
+
     @property
     def train_seconds(self) -> float | None:
-        return max((ms / 1000 for ms in self.numbers(r"train_time: ?#ms")), default=None)
+        return max((float(ms) / 1000 for ms in TRAIN_TIME.findall(self.text)), default=None)
 
     @property
     def eval_seconds(self) -> float | None:

@@ -13,7 +13,7 @@ from model.config import MAX_BYTES, MAX_SECONDS
 from model.export.modelfile import MODEL_FORMAT
 from model.submit.check.compact import one_program
 from model.submit.check.findings import Finding, unchecked, verdict
-from model.submit.check.folder import Submission, overtime
+from model.submit.check.folder import Submission, find_file, overtime
 from model.submit.check.logs import TrainLog
 from model.submit.departures import departures
 from model.submit.script import STAMP, script_settings, script_with
@@ -40,31 +40,31 @@ def differs(claim: Any, logged: float | None, tolerance: float) -> bool:
     return not (known and abs(claim - logged) <= tolerance)
 
 
-def read_claims(folder: Path) -> dict[str, Any]:
+def read_claims(file: Path) -> dict[str, Any]:
     with suppress(BeseError, OSError):  # the rule on files reports it
-        return read_json_object(folder / "submission.json")
+        return read_json_object(file)
     return {}
 
 
 def is_packed(folder: Path) -> bool:
     """Any one sign is enough, so that removing another does not relax the check."""
+    claims, script = (find_file(folder, name) for name in ("submission.json", "train_gpt.py"))
     return (
-        "bese_version" in read_claims(folder)
-        or STAMP.encode() in start_of(folder / "train_gpt.py", 1024)
-        or is_compact(start_of(folder / "train_gpt.py", 1024))
+        "bese_version" in read_claims(claims)
+        or STAMP.encode() in start_of(script, 1024)
+        or is_compact(start_of(script, 1024))
         or start_of(folder / "model.bin", 8) == MODEL_FORMAT.magic
     )
 
 
 class PackedSubmission(Submission):
-    required = (*Submission.required, "model.bin")
     byte_tolerance = 1e-6
 
     def __init__(self, path: Path) -> None:
         # Running the script in the folder leaves logs of its own, further down.
         logs = [TrainLog.read(file) for file in sorted(path.glob("*.log")) if file.is_file()]
-        super().__init__(path, logs)
-        self.model, self.claims = path / "model.bin", read_claims(path)
+        self.model, self.claims = path / "model.bin", read_claims(path / "submission.json")
+        super().__init__(path, logs, path / "submission.json", path / "train_gpt.py", self.model)
         self.has_model = self.model.is_file()
         self.readable = path / READABLE_NAME
         self.compact = is_compact(start_of(self.script, 1024))
@@ -103,7 +103,10 @@ class PackedSubmission(Submission):
         counted = {*self.path.glob("*.py")} - {self.readable if self.compact else None}
         code = sum(file.stat().st_size for file in counted)
         model = self.model.stat().st_size if self.model.is_file() else 0
-        faults = self.size_faults(code, model, self.entry.bytes_code or 0)
+        faults = self.size_faults(code + model)
+        logged = [log.bytes_code for log in self.logs if self.code_differs(log, code)]
+        if wrong := {self.entry.bytes_code or 0, *filter(None, logged)} - {code}:
+            faults.append(f"the code has {code:,} bytes on disk, not the {max(wrong):,.0f} stated")
         if self.model_log and code + model != self.model_log.bytes_total:
             faults.append(f"{code + model:,} bytes on disk are not what is logged")
         if code + model != self.claims.get("bytes_total"):

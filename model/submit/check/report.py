@@ -8,7 +8,6 @@ from typing import Any
 
 import bese
 from bese.data.dataset import open_dataset
-from bese.data.official import OFFICIAL_VAL_BYTES
 from bese.errors import BeseError
 from model.export.modelfile import OtherNetworkError
 from model.submit.check.findings import Finding, unchecked
@@ -16,6 +15,7 @@ from model.submit.check.folder import Submission
 from model.submit.check.foreign import ForeignSubmission
 from model.submit.check.model import ModelChecks, ScoringProgress, attempt, lossless
 from model.submit.check.packed import PackedSubmission, is_packed
+from model.submit.leaderboard.validation import is_official_count
 from model.submit.origin import is_our_code
 from model.submit.tracks import NON_RECORD_TRACK, is_eight_h100s
 from model.world import World
@@ -26,7 +26,7 @@ NETWORK_RULES = ("causal", "sums to 1", "compression")
 def stated_lossless(folder: Submission) -> Finding:
     """For a folder with no model file that we can read."""
     if folder.entry.lossless is False:
-        return Finding("FAIL", "submission.json describes a lossy tokenizer")
+        return Finding("FAIL", f"{folder.entry.path.name} describes a lossy tokenizer")
     for path in sorted(folder.path.glob("*.json")):
         with suppress(BeseError):
             if bese.load(path).kind in ("bese-lossy", "classic"):
@@ -107,7 +107,7 @@ def leaderboard_fitness(
     failed = any(finding.status == "FAIL" for finding in findings.values())
     skipped = [rule for rule, finding in findings.items() if finding.status == "SKIP"]
     entry, against, unknown = folder.entry, ["a rule fails"] * failed, folder.doubts()
-    counts = [abs(count / OFFICIAL_VAL_BYTES - 1) < 1e-3 for _, count in folder.implied_bytes()]
+    counts = [is_official_count(count) for _, count in folder.implied_bytes()]
     if entry.official_validation is False or not all(counts):
         against.append("it is not scored on the challenge's full validation set")
     elif not counts:
@@ -115,7 +115,7 @@ def leaderboard_fitness(
     if entry.hardware is None:
         unknown.append("no hardware is stated")
     elif not is_eight_h100s(entry.hardware):
-        against.append(f"it ran on {entry.hardware}, not on 8 H100s")
+        against.append(f"it ran on {entry.hardware}, not on 8 H100s (SXM)")
     if entry.track == NON_RECORD_TRACK and not against:
         against.append("it is entered on the non-record track")
     if folder.has_model and {*skipped} & {*NETWORK_RULES}:

@@ -1,0 +1,172 @@
+"""Made-up folders in the styles that other people's scripts log in."""
+
+import json
+
+import pytest
+
+from tests.commands import bese_lm
+
+SCRIPT = "pass\n" * 20
+TRAINING = "step:500/900 val_loss:1.9 val_bpb:1.1100 train_time:590000ms step_avg:80ms\n"
+NEXT_RUN = "step:1/900 train_loss:6.9 train_time:80ms\n"
+EXPORT = f"Code size: {len(SCRIPT)} bytes\nTotal submission size int6+lzma: 15999990 bytes\n"
+
+
+def scored(label, bpb):
+    return f"{label} val_loss:2.0 val_bpb:{bpb}\n"
+
+
+FINAL = scored("final_int6_roundtrip", "1.1400") + scored("final_sliding", "1.1300")
+
+
+def write_entry(folder, *logs, script=SCRIPT, **claims):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "README.md").write_text("An entry.")
+    (folder / "train_gpt.py").write_text(script)
+    claims = {"val_bpb": 1.13, "hardware": "8xH100 SXM"} | claims
+    (folder / "submission.json").write_text(json.dumps(claims))
+    for number, log in enumerate(logs):
+        (folder / f"{number}.log").write_text(log)
+    return folder
+
+
+def report(folder):
+    """Each rule's status and detail, and the line about the leaderboard."""
+    found = json.loads(bese_lm("check", folder, "--json").out)
+    rules = {each["rule"]: f"{each['status']} {each['detail']}" for each in found["rules"]}
+    return rules | {"leaderboard": found["leaderboard"]["detail"]}
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        TRAINING + EXPORT + FINAL,
+        scored("4000/20000", "1.1100") + FINAL,
+        scored("DIAGNOSTIC post_ema", "1.1100") + FINAL,
+        scored("averaged", "1.1100") + EXPORT + FINAL,
+        scored("checkpoint8", "1.1100") + FINAL,
+        EXPORT + scored("diagnostic pre-quantization", "1.1100") + FINAL,
+        EXPORT + scored("final_unquantized", "1.1100") + FINAL,
+        EXPORT + FINAL + NEXT_RUN + scored("averaged", "1.1100") + EXPORT + FINAL,
+    ],
+    ids=range(8),
+)
+def test_an_earlier_score_is_not_the_final_one(tmp_path, log):
+    for claims in ({"val_bpb": 1.11}, {"val_bpb": 1.11, "seed_results": {"1": 1.11}}):
+        found = report(write_entry(tmp_path, log, **claims))["logs"]
+        assert found.startswith("FAIL") and "the exported model scores 1.13" in found
+    for final in (1.13, 1.14):
+        assert report(write_entry(tmp_path, log, val_bpb=final))["logs"].startswith("PASS")
+
+
+def test_a_mean_of_earlier_scores_fails(tmp_path):
+    logs = [each + EXPORT + FINAL for each in (TRAINING, TRAINING.replace("1.1100", "1.1200"))]
+    assert report(write_entry(tmp_path, *logs, val_bpb=1.115))["logs"].startswith("FAIL")
+
+
+def test_a_run_that_never_scored_its_export_fails(tmp_path):
+    found = report(write_entry(tmp_path, TRAINING + EXPORT, val_bpb=1.11))["logs"]
+    assert found.startswith("FAIL") and "is not scored" in found
+
+
+def test_a_score_logged_only_before_the_export_is_not_vouched_for(tmp_path):
+    logs = (scored("averaged", "1.1100") + EXPORT, scored("sliding", "1.1300"))
+    found = report(write_entry(tmp_path, *logs, val_bpb=1.11))["logs"]
+    assert found.startswith("SKIP") and "may be unrounded" in found
+    assert report(write_entry(tmp_path, *logs, val_bpb=1.13))["logs"].startswith("PASS")
+
+
+def test_a_rounded_score_may_share_its_line_with_the_training_time(tmp_path):
+    log = "int6_roundtrip val_loss:2.0 val_bpb:1.1300 train_time:590000ms\n"
+    assert report(write_entry(tmp_path, log))["logs"].startswith("PASS")
+
+
+@pytest.mark.parametrize("roundtrip", ["", scored("final_int6_roundtrip", "1.1400")])
+def test_a_mean_of_separate_scoring_logs(tmp_path, roundtrip):
+    logs = [TRAINING + EXPORT + roundtrip] * 3
+    logs += [scored("ttt", bpb) for bpb in ("1.1001", "1.1012", "1.1030")]
+    assert report(write_entry(tmp_path, *logs, val_bpb=1.10143))["logs"].startswith("PASS")
+    assert report(write_entry(tmp_path, *logs, val_bpb=1.1007))["logs"].startswith("FAIL")
+
+
+def test_a_training_log_with_no_score_still_counts(tmp_path):
+    found = report(write_entry(tmp_path, "step:900 train_time:700000ms\n" + EXPORT, FINAL))
+    assert found["time"].startswith("FAIL") and "15,999,990" in found["size"]
+
+
+@pytest.mark.parametrize(("ms", "status"), [(600_190, "PASS"), (600_210, "FAIL")])
+def test_two_steps_of_grace_with_no_step_avg(tmp_path, ms, status):
+    log = f"stopping_early: train_time: {ms}ms step: 6000/20000\n" + FINAL
+    assert report(write_entry(tmp_path, log))["time"].startswith(status)
+
+
+def test_the_whole_time_over_an_early_step_is_no_step_time(tmp_path):
+    log = NEXT_RUN + "done train_time:700000ms\n" + FINAL
+    assert report(write_entry(tmp_path, log))["time"].startswith("FAIL")
+
+
+@pytest.mark.parametrize(("added", "status"), [(-5, "PASS"), (10, "PASS"), (11, "FAIL")])
+def test_a_script_of_another_size_fails_only_over_the_cap(tmp_path, added, status):
+    script = "#" * (len(SCRIPT) + added)
+    found = report(write_entry(tmp_path, EXPORT + FINAL, script=script))["size"]
+    assert found.startswith(status) and f"{len(script)} bytes on disk, not the 100" in found
+
+
+def test_sizes_under_other_names(tmp_path):
+    over = {"artifact_bytes_by_seed": {"1": 15_000_000, "2": 16_000_001}}
+    assert report(write_entry(tmp_path, FINAL, **over))["size"].startswith("FAIL")
+    found = report(write_entry(tmp_path, EXPORT + FINAL, shipped_bytes=17_000_000))["size"]
+    assert "shipped_bytes is over the cap" in found
+
+
+def test_the_folder_gives_the_track(tmp_path):
+    log = TRAINING.replace("590000", "9000000") + FINAL
+    found = report(write_entry(tmp_path / "track_non_record_16mb/a", log, track="10min_16mb"))
+    assert "no time cap" in found["time"] and "non-record track" in found["leaderboard"]
+    assert report(write_entry(tmp_path / "track_10min_16mb/a", log))["time"].startswith("FAIL")
+
+
+def test_pcie_cards_are_not_fit(tmp_path):
+    found = report(write_entry(tmp_path, FINAL, hardware="8xH100 PCIe"))
+    assert found["leaderboard"].startswith("not fit: it ran on 8xH100 PCIe")
+
+
+def test_a_lone_file_may_have_a_suffix(tmp_path):
+    write_entry(tmp_path, EXPORT + FINAL)
+    (tmp_path / "submission.json").rename(tmp_path / "submission_binary.json")
+    (tmp_path / "train_gpt.py").rename(tmp_path / "train_gpt_binary.py")
+    assert not [each for each in report(tmp_path).values() if each.startswith("FAIL")]
+    (tmp_path / "submission_other.json").write_text("{}")
+    assert report(tmp_path)["files"] == "FAIL submission.json is missing"
+
+
+@pytest.fixture
+def faults(shared):
+    folder = shared.parent / "faults"
+    if not folder.is_dir():
+        pytest.skip("needs the reference inputs in ../shared/faults")
+    return folder
+
+
+NON_RECORD = "check-non-record-folder/records/track_non_record_16mb"
+
+
+@pytest.mark.parametrize(
+    ("folder", "rule", "start", "words"),
+    [
+        ("check-mid-training-score/entry", "logs", "FAIL", "the exported model scores 1.2"),
+        (f"{NON_RECORD}/long", "time", "SKIP", "no time cap"),
+        (f"{NON_RECORD}/short", "leaderboard", "not fit", "non-record track"),
+        ("check-no-step-avg/entry", "time", "PASS", "600.0 s"),
+        ("check-code-size/entry", "size", "PASS", "the total stays within the cap"),
+    ],
+)
+def test_the_reference_entries(faults, folder, rule, start, words):
+    found = report(faults / folder)
+    assert found[rule].startswith(start) and words in found.pop(rule)
+    assert not [each for each in found.values() if each.startswith("FAIL")]
+
+
+def test_the_reference_entry_over_the_cap_has_no_rank(faults):
+    (row,) = bese_lm("leaderboard", faults / "leaderboard-unread-size", "--json").json()
+    assert (row["rank"], row["flags"], row["bytes_total"]) == (None, ["over_cap"], 16_300_000)
