@@ -108,6 +108,7 @@ def read_run(path: Path) -> Entry:
     amounts = [math.inf if amount is None else amount for amount in stated]
     comparable = bool(entry.official_validation and entry.lossless and not fields.get("init_from"))
     code = as_text(fields.get("recipe_sha256")) or older_recipe(path) or entry.code_sha256
+    model_faults = model_notes(path, fields) if "version" in fields else ()
     return replace(
         entry,
         kind="run",
@@ -116,7 +117,8 @@ def read_run(path: Path) -> Entry:
         seed_scores=scores,
         official_validation=bool(entry.official_validation),
         recipe=(code, fingerprint) if scores and code and fingerprint else None,
-        notes=entry.notes + (model_notes(path, fields) if "version" in fields else ()),
+        no_model=bool(model_faults),
+        notes=entry.notes + model_faults,
     )
 
 
@@ -206,5 +208,6 @@ def join_sweep(runs: list[Entry], among_others: bool) -> Entry:
         bytes_largest=size,
         official_validation=all(run.official_validation for run in runs),
         lossless=False if False in lossless else lead.lossless,
+        no_model=any(run.no_model for run in runs),
         notes=tuple(dict.fromkeys(notes)),
     )

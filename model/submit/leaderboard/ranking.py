@@ -39,6 +39,7 @@ class Row:
             "over_cap": entry.over_cap,
             "no_score": entry.val_bpb is None,
             "no_size": entry.bytes_total is None,
+            "no_model": entry.no_model,
         }
         return [flag for flag, holds in raised.items() if holds]
 
@@ -57,8 +58,7 @@ def build_leaderboard(paths: Sequence[Path], against: Path | None = None) -> Lea
     def row(entry: Entry, peers: list[Entry]) -> Row:
         tested = entry.val_bpb is not None and entry is not chosen and is_challenger(entry, named)
         comparison = challenge(entry, peers, chosen) if tested else None
-        won = comparison is not None and comparison.beats and not chosen
-        caveat = missing_record(entry, peers) if won else None
+        caveat = doubt_on_win(entry, peers, chosen) if comparison and comparison.beats else None
         return Row(entry, rank_of(entry, peers), comparison, caveat)
 
     order = sorted(groups, key=group_order)
@@ -128,6 +128,12 @@ def best_rival(entry: Entry, peers: list[Entry]) -> Entry | None:
     rivals = [p for p in peers if p is not entry and is_ranked(p) and not share_a_run(p, entry)]
     published = [rival for rival in rivals if rival.kind in ("submission", TABLE)]
     return next(iter(published or rivals), None)
+
+
+def doubt_on_win(entry: Entry, peers: list[Entry], chosen: Entry | None) -> str | None:
+    if entry.no_model:
+        return "the score cannot be checked without each run's own model file"
+    return None if chosen else missing_record(entry, peers)
 
 
 def missing_record(entry: Entry, peers: list[Entry]) -> str | None:

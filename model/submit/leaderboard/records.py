@@ -61,6 +61,7 @@ class Entry:
     code_sha256: str | None = None
     recipe: tuple[str, str] | None = None  # a run's code and data; None if it can join no sweep
     bese_version: str | None = None
+    no_model: bool = False  # a run of ours lacks the model file that it wrote
     notes: tuple[str, ...] = ()
 
     @property

@@ -85,12 +85,21 @@ def test_a_submission_file_may_have_a_suffix(tmp_path):
 
 def test_a_run_without_its_model_file_is_remarked_on(tmp_path):
     sweep = write_sweep(tmp_path, SCORES, model_sha256=hashlib.sha256(b"weights").hexdigest())
-    assert listing(sweep)[0]["notes"] == []
+    assert listing(sweep)[0]["notes"] == listing(sweep)[0]["flags"] == []
     (sweep / "seed2/model.bin").unlink()
     (sweep / "seed3/model.bin").write_bytes(b"others")
     notes = ["seed2/model.bin is missing", "seed3/model.bin is not the file that the run wrote"]
-    assert listing(sweep)[0]["notes"] == notes
+    assert (listing(sweep)[0]["notes"], listing(sweep)[0]["flags"]) == (notes, ["no_model"])
     assert notes[0] in output(sweep / "seed2")
+
+
+def test_a_win_without_a_model_file_is_no_record(tmp_path):
+    record = write_record(tmp_path, "final", val_bpb=1.0565)
+    sweep = write_sweep(tmp_path / "sweep", [1.0400, 1.0401, 1.0402])
+    assert "does not show a new record" not in output(tmp_path, "--format", "markdown")
+    (sweep / "seed3/model.bin").unlink()
+    for paths in ([tmp_path], [sweep, "--against", record]):
+        assert "does not show a new record" in output(*paths, "--format", "markdown")
 
 
 def test_tracks_texts_and_lossy_scores_are_ranked_apart(tmp_path):
