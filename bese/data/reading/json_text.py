@@ -124,6 +124,12 @@ def _wrapped(record: object, field: str) -> list[object]:
     return lists[0] if len(lists) == 1 else []
 
 
+def _escapes_of(field: str) -> re.Pattern[bytes]:
+    """Any other spelling of the key than the usual one holds one of these."""
+    units = field.encode("utf-16-be", "surrogatepass").hex("|", 2)
+    return re.compile((rf"\\u(?i:{units})" + r"|\\/" * ("/" in field)).encode())
+
+
 def read_json_lines(
     head: bytes, stream: io.BufferedReader, name: str, field: str, done: int = 0
 ) -> Iterator[str]:
@@ -132,6 +138,7 @@ def read_json_lines(
     `done` lines of the file have been read already.
     """
     key, begun = json.dumps(field, ensure_ascii=False).encode(errors="replace"), done > 0
+    respelt = _escapes_of(field)
     while line := stream.readline(min(LONGEST_TIDY_LINE, records.MAX_DOCUMENT_BYTES)):
         if begun and line in (b"\n", b"\r\n"):
             done += 1
@@ -141,6 +148,8 @@ def read_json_lines(
         except (ValueError, KeyError, TypeError):
             break
         if type(text) is not str or line.count(key) != 1 or not line.endswith(b"\n"):
+            break
+        if respelt.search(line):  # the key may come again, and orjson would keep its last value
             break
         done, begun = done + 1, True
         yield text

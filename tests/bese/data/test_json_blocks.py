@@ -26,6 +26,7 @@ ODD = [
     *(b'{"text": "%s"}\n' % text for text in (b"\\ud83d", b"\\udc00", b"\xff", b"\t", b"\\q")),
     b'{"text": "\xed\xa0\x80"}\n',
     b'{"text": "a", "text": "b"}\n',
+    b'{"text": "a", "\\u0074ext": "b"}\n',
     b'{"Text": "a"}\n',
     b'{"text": "a"} {"text": "b"}\n',
     b'{"text": "a"}\0}\n',
