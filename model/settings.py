@@ -3,12 +3,14 @@
 import difflib
 import json
 import os
+import re
 import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from bese.data.reading.records import note
 from bese.errors import BeseError
 from bese.text_files import read_text_file
 from model.config import Config
@@ -34,6 +36,43 @@ ENVIRONMENT_NAMES = {
     "MATRIX_LR": "train.matrix_lr",
     "WARMDOWN_ITERS": "train.warmdown_steps",
 }
+# The challenge's scripts read these too. Here they get a note, with the setting that does the job.
+UNREAD_NAMES = {
+    "EVAL_STRIDE": "eval.stride",
+    "MUON_MOMENTUM": "train.momentum",
+    "MUON_MOMENTUM_WARMUP_START": "train.momentum_start",
+    "MUON_MOMENTUM_WARMUP_STEPS": "train.momentum_steps",
+    "MUON_WD": "train.weight_decay",
+    "TIED_EMBED_LR": "train.table_lr",
+    "SCALAR_LR": "train.scalar_lr",
+    "MIN_LR": "train.min_rate",
+    "BETA2": "train.adam_beta2",
+    "GRAD_CLIP_NORM": "train.grad_clip",
+    "WARMDOWN_FRAC": "train.warmdown_share",
+    "EMA_DECAY": "train.ema_decay",
+    "QK_GAIN_INIT": "model.q_gain",
+    "ROPE_BASE": "model.rope_base",
+    "LOGIT_SOFTCAP": "model.logit_cap",
+    "VAL_BATCH_SIZE": "eval.batch_tokens",
+}
+OTHER_UNREAD_NAMES = (
+    r"(TIED?|MUON|ADAM|TTT|GPTQ)_\w+|(EMBED|HEAD)_LR|BETA1|WARMUP_STEPS|EVAL_SEQ_LEN"
+)
+
+
+def note_once(message: str) -> None:
+    if os.environ.get("RANK", "0") == "0":
+        note(message)
+
+
+def note_unread_variables() -> None:
+    for name, value in sorted(os.environ.items()):
+        if value and name in UNREAD_NAMES:
+            note_once(f"{name} is ignored. Use --set {UNREAD_NAMES[name]}=VALUE.")
+        elif value and re.fullmatch(OTHER_UNREAD_NAMES, name):
+            tied = name == "TIE_EMBEDDINGS"
+            hint = "Embeddings are always tied" if tied else "See config.toml for the settings"
+            note_once(f"{name} is ignored. {hint}.")
 
 
 def flatten_config(config: Config) -> Settings:
@@ -82,6 +121,7 @@ def user_settings(
     seed: int | None, data: Path | None, assignments: Sequence[str], init_from: Path | None = None
 ) -> Settings:
     """What the environment and the command line ask for."""
+    note_unread_variables()
     settings = {
         key: parse_value(key, os.environ[name], name)
         for name, key in ENVIRONMENT_NAMES.items()

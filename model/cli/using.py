@@ -11,7 +11,7 @@ from typer import Argument, Option
 from bese.cli.shared import AsJson, Field, printable, whole_output
 from bese.errors import BeseError
 from model.cli.options import Assignments, DataFolder, ModelFile
-from model.settings import parse_assignments
+from model.settings import note_unread_variables, parse_assignments
 
 if TYPE_CHECKING:
     from model.api.loaded import LanguageModel
@@ -85,6 +85,7 @@ def evaluate(
 ) -> None:
     """Score a model file on any text or on validation shards, in bits per byte."""
     require_one_text(val, data, field, normalize)
+    note_unread_variables()
     from bese.data.documents import read_documents
     from model.world import join_world
 

@@ -14,6 +14,7 @@ import torch
 from bese.data.dataset import Dataset, open_dataset
 from bese.errors import BeseError
 from model.config import Config
+from model.settings import note_once
 from model.world import World
 
 TRAINING_BYTES_PER_WEIGHT = 24  # weight, gradient, average and optimiser buffers
@@ -34,6 +35,8 @@ def open_training_data(config: Config, folder: Path) -> tuple[Config, Dataset]:
         "vocab_size",
         f"{data.vocab_size} for the tokenizer of {folder}, or 0",
     )
+    if config.model.bos_id != data.bos_id:
+        note_once(f"model.bos_id is the tokenizer's {data.bos_id}, not {config.model.bos_id}.")
     model = replace(config.model, vocab_size=data.vocab_size, bos_id=data.bos_id)
     return replace(config, model=model), data
 

@@ -1,9 +1,12 @@
 import pytest
 
+from bese.data.reading.records import note
 from bese.errors import BeseError
 from model.config import Config
 from model.recipes import CONFIG_FOLDER, find_config, load_config
 from model.settings import (
+    ENVIRONMENT_NAMES,
+    UNREAD_NAMES,
     apply_settings,
     flatten_config,
     format_config,
@@ -11,8 +14,9 @@ from model.settings import (
     read_config,
     user_settings,
 )
+from model.train.startup import open_training_data
 from tests.commands import bese_lm
-from tests.model.support import TINY
+from tests.model.support import TINY, tiny_config
 
 
 def test_the_bese_file_lists_every_setting_at_its_default():
@@ -100,3 +104,41 @@ def test_an_unknown_config_lists_the_known_ones():
 def test_a_bad_environment_variable_is_named(monkeypatch):
     monkeypatch.setenv("NUM_LAYERS", "ten")
     bese_lm("train").refused("NUM_LAYERS", "model.layers")
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "hint"),
+    [
+        ("TIE_EMBEDDINGS", "0", "always tied"),
+        ("MUON_MOMENTUM", "0.95", "--set train.momentum="),
+        ("EVAL_STRIDE", "0", "--set eval.stride="),
+        ("TTT_LORA_RANK", "many", "config.toml"),
+    ],
+)
+def test_the_challenges_other_variables_get_a_note(monkeypatch, caplog, name, value, hint):
+    note.cache_clear()
+    monkeypatch.setenv(name, value)
+    monkeypatch.setenv("RANK", "1")
+    assert user_settings(None, None, []) == {} and not caplog.text
+    monkeypatch.setenv("RANK", "0")
+    assert user_settings(None, None, []) == {}
+    assert f"note: {name} is ignored" in caplog.text and hint in caplog.text
+
+
+def test_the_settings_in_those_notes_exist():
+    assert set(UNREAD_NAMES.values()) <= flatten_config(Config()).keys()
+    assert not UNREAD_NAMES.keys() & ENVIRONMENT_NAMES.keys()
+
+
+def test_eval_notes_a_stride_that_it_ignores(run, corpus, monkeypatch, caplog):
+    note.cache_clear()
+    monkeypatch.setenv("EVAL_STRIDE", "4096")
+    bese_lm("eval", run / "model.bin", "--data", corpus / "shards").ok()
+    assert "EVAL_STRIDE is ignored" in caplog.text
+
+
+@pytest.mark.parametrize("bos_id", [1, 7])
+def test_a_bos_id_that_is_overridden_gets_a_note(corpus, caplog, bos_id):
+    config, _ = open_training_data(tiny_config({"model.bos_id": bos_id}), corpus / "shards")
+    assert config.model.bos_id == 1
+    assert ("model.bos_id is the tokenizer's 1, not 7" in caplog.text) == (bos_id == 7)
