@@ -1,11 +1,26 @@
 """Reading small files of settings or facts, which an editor may have saved."""
 
 import json
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from bese.errors import BeseError
+
+
+def refuse_lfs_pointer(start: bytes, name: object) -> None:
+    """`start` is a file's content, or at least its first 1,024 bytes, which hold any pointer."""
+    pointer = rb"\W*version \S+git-lfs\S+\s+(ext-\S+ \S+\s+)*oid sha256:\w+\s+size \d+\s*"
+    if len(start) < 1024 and re.fullmatch(pointer, start):
+        raise BeseError(
+            f"{name} is a Git LFS pointer, not the file itself. Fetch that with `git lfs pull`."
+        )
+
+
+def refuse_lfs_file(path: Path) -> None:
+    with path.open("rb") as file:
+        refuse_lfs_pointer(file.read(1024), path)
 
 
 def decode_text(raw: bytes, errors: str = "strict") -> str:
@@ -14,8 +29,9 @@ def decode_text(raw: bytes, errors: str = "strict") -> str:
 
 
 def read_text_file(path: Path) -> str:
+    refuse_lfs_pointer(raw := path.read_bytes(), path)
     try:
-        return decode_text(path.read_bytes())
+        return decode_text(raw)
     except UnicodeDecodeError as error:
         raise BeseError(f"{path}: byte {error.start} is not text. Save it as UTF-8.") from None
 

@@ -18,3 +18,11 @@ def shared():
     if not SHARED.is_dir():
         pytest.skip("needs the reference data in ../shared/data")
     return SHARED
+
+
+@pytest.fixture(scope="session")
+def faults():
+    """Small inputs that once gave a wrong result."""
+    if not (folder := SHARED.with_name("faults")).is_dir():
+        pytest.skip("needs the inputs in ../shared/faults")
+    return folder

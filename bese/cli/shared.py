@@ -10,7 +10,7 @@ from typing import Annotated, BinaryIO
 
 from typer import Argument, Option
 
-from bese.data.reading.inputs import STDIN, expand_inputs
+from bese.data.reading.inputs import STDIN, list_files
 from bese.errors import BeseError
 from bese.files import atomic_output
 
@@ -35,7 +35,7 @@ def counted(number: int, noun: str) -> str:
 
 def refuse_overwriting(out: Path | None, inputs: list[str]) -> None:
     if out is not None and out.is_file():
-        files = [file for file in expand_inputs(inputs) if file != STDIN and file.exists()]
+        files = [f for name in inputs for f in list_files(name) if f != STDIN and f.exists()]
         if any(map(out.samefile, files)):
             raise BeseError(f"--out {out} is also an input. Name another file.")
 

@@ -13,8 +13,8 @@ from typing import NamedTuple
 from bese.cute.config import Config
 from bese.cute.credentials import find_secret
 from bese.cute.licences import LicenceFilter
-from bese.data.documents import format_by_name, read_files
-from bese.data.reading.inputs import STDIN, detect_encoding, match_input, open_input
+from bese.data.documents import read_files
+from bese.data.reading.inputs import STDIN, detect_encoding, format_by_name, match_input, open_input
 from bese.data.reading.records import note
 from bese.errors import BeseError
 from bese.files import real_path

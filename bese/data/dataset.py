@@ -17,6 +17,7 @@ from bese.data.official import OFFICIAL_VAL_BYTES, OFFICIAL_VAL_DOCUMENTS
 from bese.data.shards import SHARD_REMEDY, Shard, file_sha256, find_shards, shard_count
 from bese.data.survey import find_official_model, survey_official
 from bese.errors import BeseError
+from bese.text_files import refuse_lfs_pointer
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,8 +104,9 @@ def open_dataset(
 def is_same_tokenizer(path: Path, blob: bytes, entry: dict[str, Any]) -> bool:
     if file_sha256(path) in (entry["sha256"], entry.get("file_sha256")):
         return True
+    refuse_lfs_pointer(content := path.read_bytes(), path)
     try:
-        return json.loads(path.read_bytes()) == json.loads(blob)
+        return json.loads(content) == json.loads(blob)
     except ValueError:
         return False
 

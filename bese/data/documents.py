@@ -12,12 +12,12 @@ from typing import TextIO, TypeVar
 
 from bese.data.reading import records
 from bese.data.reading.inputs import (
-    COMPRESSED_SUFFIXES,
     HEAD_BYTES,
     as_text,
     detect_encoding,
     display_name,
     expand_inputs,
+    format_by_name,
     open_input,
 )
 from bese.data.reading.json_text import read_json, read_json_lines
@@ -27,18 +27,6 @@ from bese.errors import BeseError
 
 Document = TypeVar("Document")
 
-# Source files are taken byte for byte, so that a score on code counts the files' sizes.
-_CODE = ".py .pyi .js .mjs .cjs .jsx .ts .tsx .rs .go .c .h .cc .cpp .hpp .cs .java .rb .php .sh"
-_FORMATS = {
-    **dict.fromkeys(_CODE.split(), "code"),
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
-    ".json": "json",
-    ".csv": "csv",
-    ".tsv": "tsv",
-    ".tab": "tsv",
-    ".parquet": "parquet",
-}
 _SIGNATURES = {
     b"PK\x03\x04": "a zip archive or an office document",
     b"%PDF-": "a PDF file",
@@ -115,13 +103,6 @@ def _read_file(
                     f"{name} is read as one plain document. For JSON lines, name it .jsonl."
                 )
             yield _read_plain(text, name)
-
-
-def format_by_name(path: Path) -> str | None:
-    """What the suffix says, under that of any compression. None if there is no suffix."""
-    if path.suffix.lower() in COMPRESSED_SUFFIXES:
-        path = path.with_suffix("")
-    return _FORMATS.get(path.suffix.lower(), "text") if path.suffix else None
 
 
 def _format(path: Path, head: bytes, field: str | None) -> str:

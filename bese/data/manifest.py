@@ -7,7 +7,7 @@ from typing import Any
 
 from bese.data.shards import SHARD_REMEDY
 from bese.errors import BeseError
-from bese.text_files import read_json_object
+from bese.text_files import read_json_object, refuse_lfs_pointer
 
 MANIFEST_NAME = "manifest.json"
 MANIFEST_FORMAT = "bese-shards"
@@ -29,6 +29,7 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
     path = folder / MANIFEST_NAME
     if not path.exists():
         return None
+    refuse_lfs_pointer(path.read_bytes(), path)
     damaged = BeseError(f"{path} is damaged or was edited. {SHARD_REMEDY}")
     try:
         manifest = read_json_object(path)

@@ -48,9 +48,5 @@ def prepare(
     )
     # `out` may lie inside a folder of inputs.
     ours = {path.resolve() for path in output_files(out) if (out / REQUEST_NAME).exists()}
-    train_files, val_files = (
-        [path for path in files if not ours or path.resolve() not in ours] or files
-        for files in (expand_inputs(train), expand_inputs(val))
-    )
-    corpus = FileCorpus(train_files, val_files, field, val_share)
+    corpus = FileCorpus(expand_inputs(train, ours), expand_inputs(val, ours), field, val_share)
     return build_shards(corpus, tokenizer, out, settings, Handling(workers, overwrite, progress))

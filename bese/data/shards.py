@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from bese.errors import BeseError
+from bese.text_files import refuse_lfs_pointer
 
 SHARD_MAGIC = 20240520
 SHARD_HEADER_BYTES = 1024
@@ -29,10 +30,11 @@ def find_shards(folder: Path, split: str) -> list[Path]:
 def shard_count(path: Path) -> int:
     """The tokens in a shard, once its header and its size agree."""
     with path.open("rb") as file:
-        header = file.read(12)
+        header = file.read(SHARD_HEADER_BYTES)
+    refuse_lfs_pointer(header, path)
     if header[:8] != shard_header(0)[:8]:
         raise BeseError(f"{path} has no version 1 shard header. {SHARD_REMEDY}")
-    count, size = int.from_bytes(header[8:], "little"), path.stat().st_size
+    count, size = int.from_bytes(header[8:12], "little"), path.stat().st_size
     if not count or size != SHARD_HEADER_BYTES + 2 * count:
         raise BeseError(
             f"{path} is cut or altered: {size:,} bytes for {count:,} tokens. {SHARD_REMEDY}"

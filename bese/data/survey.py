@@ -19,7 +19,7 @@ from bese.data.official import (
 )
 from bese.data.shards import SHARD_REMEDY, Shard, find_shards, shard_count, shard_name
 from bese.errors import BeseError
-from bese.text_files import read_json_object
+from bese.text_files import read_json_object, refuse_lfs_pointer
 from bese.tokenizers.pieces import PieceDecoder, split_documents
 
 
@@ -69,7 +69,8 @@ def listed_val_tokens(folder: Path) -> int:
 
 def survey_official(folder: Path, model_path: Path) -> dict[str, Any]:
     """Work out from the shards and their model what a manifest would have said."""
-    decoder = PieceDecoder(model_path.read_bytes(), model_path)
+    refuse_lfs_pointer(blob := model_path.read_bytes(), model_path)
+    decoder = PieceDecoder(blob, model_path)
     size, bos_id = len(decoder.pieces), decoder.model.bos_id()
     shards: dict[str, list[Shard]] = {"train": [], "val": []}
     for split, found in shards.items():

@@ -5,6 +5,7 @@ from typing import Any
 
 from bese.errors import BeseError
 from bese.formats.native import read_native, read_published
+from bese.text_files import refuse_lfs_pointer
 from bese.tokenizers.contract import Tokenizer
 from bese.tokenizers.envelope import FORMAT, Unsupported
 
@@ -13,6 +14,7 @@ KNOWN = "ours, the published BESE JSON, a SentencePiece .model or a GPT-2-style 
 
 def parse_tokenizer(blob: bytes, source: str) -> Tokenizer:
     """The tokenizer in `blob`. Errors speak of it as `source`."""
+    refuse_lfs_pointer(blob, source)
     try:
         tokenizer = _parse(blob)
     except Unsupported as error:

@@ -10,6 +10,7 @@ import torch
 
 import bese
 from bese.errors import BeseError
+from bese.text_files import refuse_lfs_pointer
 from model.config import EvalConfig
 from model.evaluate.coder import Advance, Lanes, TokenCoder
 from model.export.modelfile import decode_model
@@ -65,6 +66,7 @@ class Compressor:
         return body + CRC.pack(zlib.crc32(body))
 
     def decompress(self, blob: bytes, source: str, advance: Advance = unwatched) -> bytes:
+        refuse_lfs_pointer(blob, source)
         if not blob.startswith(MAGIC):
             raise BeseError(f"{source} was not written by `bese-lm compress`. Check the path.")
         body = blob[: -CRC.size]

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from bese.errors import BeseError
+from bese.text_files import refuse_lfs_pointer
 from model.export.entropy import ans_decode, ans_encode
 from model.export.tokenizer_form import pack_tokenizer, unpack_tokenizer
 
@@ -112,6 +113,7 @@ class ArchiveFormat:
         return body + hashlib.sha256(body).digest()
 
     def unpack(self, blob: bytes, source: str) -> Archive:
+        refuse_lfs_pointer(blob, source)
         if not blob.startswith(self.magic):
             raise BeseError(f"{source} is not a bese {self.noun}. Check the path.")
         body = memoryview(blob)[:-DIGEST_BYTES]

@@ -14,6 +14,7 @@ from bese.data.building.workspace import InterruptedRun
 from bese.data.reading.inputs import ChunkReader
 from bese.data.shards import file_sha256
 from bese.errors import BeseError, first_line
+from bese.text_files import refuse_lfs_file
 
 RETRY_WAITS = (0.5, 2.0, 8.0)  # seconds before each new try that follows one with no progress
 _TIMEOUT = 30
@@ -142,6 +143,7 @@ class Repository:
         file = self._folder / path
         if not file.is_file():
             return None
+        refuse_lfs_file(file)
         return RemoteFile(str(file), file, file.stat().st_size, f"time {file.stat().st_mtime_ns}")
 
     def require(self, path: str) -> RemoteFile:

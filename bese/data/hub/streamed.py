@@ -9,9 +9,10 @@ from typing import Any
 
 from bese.data.building.corpus import Corpus, file_identity
 from bese.data.building.workspace import InterruptedRun
-from bese.data.reading.inputs import expand_inputs
+from bese.data.reading.inputs import list_files
 from bese.data.reading.records import DEFAULT_FIELD, RecordError, find_field, record_text
 from bese.errors import BeseError, first_line
+from bese.text_files import refuse_lfs_file
 
 _MOST_WAITS = 5  # for a rate limit, with no row read between them
 _WINDOW = 300  # seconds in which the Hub counts requests
@@ -49,7 +50,7 @@ class HubDataset(Corpus):
         self._field, self._val_documents = field or DEFAULT_FIELD, val_documents
         self._revision, version, self._waits = None, None, 0
         if Path(name).is_dir():
-            version, name = file_identity(expand_inputs([name])), Path(name).resolve().name
+            version, name = file_identity(list_files(name)), Path(name).resolve().name
         else:
             self._revision = self._commit(revision)
         self.description = " ".join(filter(None, (name, subset, f"({split})")))
@@ -84,6 +85,10 @@ class HubDataset(Corpus):
     def _records(self, start: int) -> Iterator[dict[str, Any]]:
         import datasets
 
+        if Path(self._name).is_dir():  # of a clone, only this split need have been fetched
+            files = datasets.load_dataset_builder(self._name, self._subset).config.data_files or {}
+            for path in filter(Path.is_file, map(Path, files.get(self._split, ()))):
+                refuse_lfs_file(path)
         rows = datasets.load_dataset(
             self._name, self._subset, split=self._split, revision=self._revision, streaming=True
         )
@@ -102,6 +107,8 @@ class HubDataset(Corpus):
                 return
             except RecordError as error:
                 raise BeseError(f"{self._name}, row {row + 1:,}: {error}") from None
+            except BeseError:
+                raise
             except Exception as error:  # datasets passes on those of every library beneath it
                 self._wait_or_stop(error)
 

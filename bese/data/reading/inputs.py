@@ -10,16 +10,33 @@ import os
 import re
 import sys
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from bese.data.reading.records import note
 from bese.errors import BeseError
+from bese.text_files import refuse_lfs_pointer
 
 STDIN = Path("-")
 COMPRESSED_SUFFIXES = (".gz", ".xz", ".zst", ".zstd", ".bz2")
 HEAD_BYTES = 1 << 16
+
+# Source files are taken byte for byte, so that a score on code counts the files' sizes.
+_CODE = ".py .pyi .js .mjs .cjs .jsx .ts .tsx .rs .go .c .h .cc .cpp .hpp .cs .java .rb .php .sh"
+_FORMATS = {
+    **dict.fromkeys(_CODE.split(), "code"),
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "json",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".tab": "tsv",
+    ".parquet": "parquet",
+}
+_RECORD_FORMATS = {*_FORMATS.values()} - {"code"}
+_PAPERWORK = re.compile(r"(?i)(README|LICEN[CS]E(-\w+)?)(\.(md|rst|txt))?|_SUCCESS")
 
 # UTF-32 comes first, because its little-endian mark begins with that of UTF-16.
 _MARKS = (
@@ -37,14 +54,37 @@ def display_name(path: Path) -> str:
     return "standard input" if path == STDIN else str(path)
 
 
-def expand_inputs(inputs: Sequence[str | Path]) -> list[Path]:
-    """The files that the inputs name, in an order that is the same on every machine."""
+def format_by_name(path: Path) -> str | None:
+    """What the suffix says, under that of any compression. None if there is no suffix."""
+    if path.suffix.lower() in COMPRESSED_SUFFIXES:
+        path = path.with_suffix("")
+    return _FORMATS.get(path.suffix.lower(), "text") if path.suffix else None
+
+
+def expand_inputs(inputs: Sequence[str | Path], outputs: Collection[Path] = ()) -> list[Path]:
+    """The files to read, in an order that is the same on every machine.
+
+    `outputs` are the real paths of the command's own files, which an input folder may hold.
+    """
     if isinstance(inputs, str | Path):
         inputs = [inputs]
-    files = [file for name in inputs for file in _expand(str(name))]
+    listed = [list_files(str(name)) for name in inputs]
+    others = [[f for f in files if not outputs or f.resolve() not in outputs] for files in listed]
+    files = [f for found in (others if any(others) else listed) for f in _without_paperwork(found)]
     if files.count(STDIN) > 1:
         raise BeseError("standard input (-) is named twice, but can be read only once.")
     return files
+
+
+def _without_paperwork(files: list[Path]) -> Iterator[Path]:
+    """Of one folder or glob: all but a README or the like that has record files beside or below."""
+    places = {file.parent for file in files if format_by_name(file) in _RECORD_FORMATS}
+    places |= {parent for place in places for parent in place.parents}
+    for file in files:
+        if file.parent in places and _PAPERWORK.fullmatch(file.name):
+            note(f"{file} is skipped, as it lies beside record files. To read it, name it.")
+        else:
+            yield file
 
 
 def match_input(name: str) -> list[Path]:
@@ -60,7 +100,8 @@ def match_input(name: str) -> list[Path]:
     return [Path(match) for match in sorted(matches)]
 
 
-def _expand(name: str) -> list[Path]:
+def list_files(name: str) -> list[Path]:
+    """Every file that one name or glob stands for, but the hidden ones in a folder."""
     if name == "-":
         return [STDIN]
     # `folder/**` matches both a folder and the files in it.
@@ -164,6 +205,7 @@ def open_input(
                 head, stream = _with_head(stack.enter_context(unpacked).read)
             elif path.suffix.lower() in COMPRESSED_SUFFIXES and len(head) < 10:
                 raise EOFError
+            refuse_lfs_pointer(head, name)
             yield head, stream
     except EOFError as error:
         raise BeseError(

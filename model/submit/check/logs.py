@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from bese.text_files import decode_text
+from bese.text_files import decode_text, refuse_lfs_pointer
 from model.submit.leaderboard.fields import places_of
 
 NUMBER = r"(\d+(?:\.\d+)?)"
@@ -42,7 +42,10 @@ class TrainLog:
 
     @staticmethod
     def read(path: Path) -> "TrainLog":
-        return TrainLog(path, decode_text(path.read_bytes(), errors="replace"))
+        raw = path.read_bytes()
+        if path.suffix == ".log":  # a .txt may be anything
+            refuse_lfs_pointer(raw, path)
+        return TrainLog(path, decode_text(raw, errors="replace"))
 
     def word(self, key: str) -> str | None:
         """What follows the last `key:` in the log."""

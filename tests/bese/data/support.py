@@ -10,6 +10,7 @@ import sentencepiece
 from bese.data.shards import find_shards, shard_header
 from bese.tokenizers.pieces import split_documents
 
+LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'5e' * 32}\nsize 9000\n"
 SYLLABLES = ["ta", "re", "mo", "lin", "ka", "su", "ber", "no", "vi", "the", "on", "ch", "é", "Q"]
 
 
