@@ -26,3 +26,13 @@ def faults():
     if not (folder := SHARED.with_name("faults")).is_dir():
         pytest.skip("needs the inputs in ../shared/faults")
     return folder
+
+
+@pytest.fixture(scope="session")
+def gpt2_file():
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download("openai-community/gpt2", "tokenizer.json"))
+    except Exception as error:  # the client has many ways to say that it is offline
+        pytest.skip(f"cannot download GPT-2's tokenizer: {type(error).__name__}")

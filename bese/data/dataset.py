@@ -1,21 +1,23 @@
 """Opening a folder of shards for training.
 
-This module and those it imports are copied into the submission script. They stay small, and need
-only numpy, and sentencepiece for a folder with no manifest.
+`open_shards` and what it calls are copied into the submission script. They stay small, and need
+only numpy, and sentencepiece for a folder with such a model and no manifest.
 """
 
 import json
 from base64 import b64decode
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from bese.data.manifest import UNFINISHED_NAME, json_sha256, read_manifest
-from bese.data.official import OFFICIAL_VAL_BYTES, OFFICIAL_VAL_DOCUMENTS
+from bese.data.official import OFFICIAL_MODEL_DIGEST, OFFICIAL_VAL_TOKENS
+from bese.data.rereading import check_origins, read_back
 from bese.data.shards import SHARD_REMEDY, Shard, file_sha256, find_shards, shard_count
 from bese.data.survey import find_official_model, survey_official
+from bese.data.tally import has_official_counts
 from bese.errors import BeseError
 from bese.text_files import refuse_lfs_pointer
 
@@ -38,22 +40,49 @@ class Dataset:
     val_text_id: str  # the same for the same text, whatever the tokenizer
     fingerprint: str  # of the tokenizer and the shards, wherever they lie
     source: str
+    official_text: bool = False  # by the test of `TextTally`
 
     @property
     def official(self) -> bool:
-        """Whether this is the challenge's whole validation set, by the published counts."""
-        counts = (self.normalization, self.val_documents, self.val_bytes)
-        return counts == ("challenge", OFFICIAL_VAL_DOCUMENTS, OFFICIAL_VAL_BYTES)
+        """Whether this is the challenge's whole validation set, as far as we know that."""
+        miscounted = (
+            self.tokenizer_sha256.startswith(OFFICIAL_MODEL_DIGEST)
+            and self.val_tokens != OFFICIAL_VAL_TOKENS
+        )
+        return self.official_text and self.normalization == "challenge" and not miscounted
 
 
 def open_dataset(
     folder: Path, tokenizer_path: Path | None = None, *, need_train: bool = True
 ) -> Dataset:
-    """Open a prepared folder, or official shards with their model.
+    """Open a prepared folder, or official shards with their tokenizer.
 
     Validation shards are read in full. Training shards are checked by header and size, and their
     `verify` is left to the caller.
     """
+    return confirm_dataset(open_shards(folder, tokenizer_path, need_train))
+
+
+def confirm_dataset(data: Dataset, always: bool = False) -> Dataset:
+    """With the tests that need the tokenizer itself.
+
+    A manifest is not taken at its word if it has the official counts, or with `always`.
+    """
+    if not data.val[0].sha256:  # there is no manifest, so the shards have been decoded already
+        if data.kind == "gpt2":
+            check_origins(data.tokenizer, data.val + data.train)
+    elif data.lossless and (always or has_official_counts(data.val_documents, data.val_bytes)):
+        stated = {
+            "documents": data.val_documents,
+            "bytes": data.val_bytes,
+            "text_sha256": data.val_text_id,
+        }
+        return replace(data, official_text=read_back(data.tokenizer, data.val, stated))
+    return data
+
+
+def open_shards(folder: Path, tokenizer_path: Path | None, need_train: bool = True) -> Dataset:
+    """`open_dataset`, taking a manifest at its word."""
     folder = Path(folder)
     if tokenizer_path and not Path(tokenizer_path).is_file():
         raise BeseError(f"{tokenizer_path}: no such tokenizer file. Check TOKENIZER_PATH.")
@@ -67,6 +96,7 @@ def open_dataset(
                 "Make one with `bese prepare` or `bese fineweb`."
             )
         manifest = survey_official(folder, Path(tokenizer_path or find_official_model(folder)))
+        tokenizer_path = None  # nothing to compare it with
     tokenizer, counts = manifest["tokenizer"], manifest["val"]
     blob = b64decode(tokenizer["base64"])
     if tokenizer_path and not is_same_tokenizer(Path(tokenizer_path), blob, tokenizer):
@@ -98,6 +128,8 @@ def open_dataset(
         val_text_id=counts["text_sha256"],
         fingerprint=json_sha256([tokenizer["sha256"], counts["text_sha256"], marks]),
         source=manifest["source"],
+        official_text=counts.get("official", False)
+        and has_official_counts(counts["documents"], counts["bytes"]),
     )
 
 

@@ -1,14 +1,16 @@
-"""Shards as the challenge publishes them: a SentencePiece model, and no manifest."""
+"""Shards with a tokenizer file and no manifest, as the challenge and llm.c write them."""
 
 import hashlib
+import re
 from base64 import b64encode
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from bese.data.manifest import MANIFEST_NAME, framed_text
+from bese.data.manifest import MANIFEST_NAME
 from bese.data.official import (
     OFFICIAL_MODEL_DIGEST,
     OFFICIAL_OPENING_DIGEST,
@@ -18,27 +20,39 @@ from bese.data.official import (
     OFFICIAL_VAL_TOKENS,
 )
 from bese.data.shards import SHARD_REMEDY, Shard, find_shards, shard_count, shard_name
+from bese.data.tally import TextTally
 from bese.errors import BeseError
 from bese.text_files import read_json_object, refuse_lfs_pointer
 from bese.tokenizers.pieces import PieceDecoder, split_documents
+from bese.tokenizers.vocabulary import VocabularyDecoder
+
+# A private-use character (U+E000 to U+EFFF) before a small letter, however tokens spell it.
+CASE_MARKER = rb"\xee.. ?[a-z]"
+MARKER_BYTES = 10_000  # marked web text has one in about 30 bytes
+SHORT_TEXT = 256  # bytes, which may well have no capital
 
 
-def check_origin(decoder: PieceDecoder, shard: Shard) -> None:
+def open_decoder(path: Path) -> PieceDecoder | VocabularyDecoder:
+    refuse_lfs_pointer(blob := path.read_bytes(), path)
+    with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return PieceDecoder(blob, path) if blob[:3:2] == b"\n\n" else VocabularyDecoder(blob)
+    raise BeseError(
+        f"{path} is not a SentencePiece .model or a plain GPT-2-style tokenizer.json, as a folder "
+        "that has no manifest.json needs. Name the shards' own, or run `bese prepare` on the text."
+    )
+
+
+def check_origin(shard: Shard, encoded_again: Callable[[np.ndarray], list[int]]) -> None:
     """Tokens of another model spell a text that this one would encode differently."""
     sample = shard.tokens()[:50_000]
     starts = np.split(sample, np.flatnonzero(sample == shard.bos_id))[1:9]
     if not starts or sample.max() >= shard.vocab_size:
         shard.verify()
-    wrong = sum(
-        decoder.model.encode(decoder.text(ids[1:257]).decode(errors="replace"))[:128]
-        != ids[1:129].tolist()
-        for ids in starts
-        if decoder.model.unk_id() not in ids
-    )
+    wrong = sum(encoded_again(ids[1:257])[:128] != ids[1:129].tolist() for ids in starts)
     if 2 * wrong > len(starts):
         raise BeseError(
-            f"{shard.path} was made by another tokenizer than {decoder.name}. "
-            "Set TOKENIZER_PATH to the model that made it."
+            f"{shard.path} was made by another tokenizer than the one named or found. "
+            "Set TOKENIZER_PATH to the one that made it."
         )
 
 
@@ -51,9 +65,11 @@ def find_official_model(folder: Path) -> Path:
         models = [path for path in models if f"_{size}_" in path.name] or models
         if len(models) == 1:
             return models[0]
+    if (folder / "tokenizer.json").is_file():
+        return folder / "tokenizer.json"
     raise BeseError(
-        f"{folder} has no manifest.json, and no one .model file goes with it. "
-        "Set TOKENIZER_PATH to the SentencePiece model that made its shards."
+        f"{folder} has no manifest.json, and no one tokenizer goes with it. Set TOKENIZER_PATH "
+        "to the SentencePiece .model or the tokenizer.json that made its shards."
     )
 
 
@@ -67,64 +83,76 @@ def listed_val_tokens(folder: Path) -> int:
     return 0
 
 
+def count_case_markers(text: bytes) -> int:
+    """None, unless they outnumber its capitals: web pages have such characters as icons."""
+    markers = len(re.findall(CASE_MARKER, text))
+    return markers if markers and markers > len(re.findall(rb"[A-Z]", text)) else 0
+
+
 def survey_official(folder: Path, model_path: Path) -> dict[str, Any]:
-    """Work out from the shards and their model what a manifest would have said."""
-    refuse_lfs_pointer(blob := model_path.read_bytes(), model_path)
-    decoder = PieceDecoder(blob, model_path)
-    size, bos_id = len(decoder.pieces), decoder.model.bos_id()
+    """Work out from the shards and their tokenizer what a manifest would have said."""
+    decoder = open_decoder(model_path)
+    size, bos_id = len(decoder.pieces), decoder.bos_id
     shards: dict[str, list[Shard]] = {"train": [], "val": []}
     for split, found in shards.items():
         paths = find_shards(folder, split)
         for index, path in enumerate(paths):
             tail = 0 < index == len(paths) - 1
             found.append(Shard(path, shard_count(path), size, bos_id, None, not tail))
-            check_origin(decoder, found[-1])
+            if isinstance(decoder, PieceDecoder):
+                check_origin(found[-1], decoder.encoded_again)
     val = shards["val"]
     for index, shard in enumerate(val):
         shard.verify()
         if shard.path.name != shard_name("val", index):
             raise BeseError(f"{folder / shard_name('val', index)} is missing. {SHARD_REMEDY}")
-        if decoder.model.unk_id() in shard.tokens():
+        if isinstance(decoder, PieceDecoder) and decoder.model.unk_id() in shard.tokens():
             raise BeseError(
                 f"{shard.path} holds unknown tokens, whose bytes cannot be counted. "
                 "Use a model with byte fallback, or run `bese prepare` on the text."
             )
     if val[0].tokens()[0] != bos_id:
         raise BeseError(f"{val[0].path} does not start with BOS (id {bos_id}). {SHARD_REMEDY}")
-    # Markers are private-use characters (U+E000 on), which a model lists before its other pieces.
-    if any(piece[:1] == b"\xee" and len(piece) == 3 for piece in decoder.pieces[:16]):
-        raise BeseError(
-            f"{model_path} has case markers, which would count as text. "
-            "Run `bese prepare` on the text."
-        )
 
-    digest, sizes, opening, text = hashlib.sha256(), [], "", b""
+    tally, opening, text, markers, folded = TextTally(), "", b"", 0, 0
     for ids in split_documents((shard.tokens() for shard in val), bos_id):
         text = decoder.text(ids)
         opening = opening or hashlib.sha256(text).hexdigest()
-        digest.update(framed_text(text))
-        sizes.append(len(text))
+        tally.add(text)
+        markers += count_case_markers(text)
+        folded += len(text) * text.decode(errors="ignore").islower()
+    # A model lists markers of its own before its other pieces.
+    listed_markers = any(piece[:1] == b"\xee" and len(piece) == 3 for piece in decoder.pieces[:16])
+    if listed_markers or markers * MARKER_BYTES > tally.size:
+        raise BeseError(
+            f"{folder} has case markers, which would count as text. "
+            "Run `bese prepare` on the original text."
+        )
+    # Any model with byte fallback has the 26 capitals as bytes.
+    knows_case = sum(piece != piece.lower() for piece in decoder.pieces) > 26
+    is_folded = folded > max(tally.size / 2, SHORT_TEXT * knows_case)
+    documents = tally.documents
     model_sha256 = hashlib.sha256(decoder.blob).hexdigest()
     tokens = sum(shard.count for shard in val)
     is_part = opening.startswith(OFFICIAL_OPENING_DIGEST) and (
-        len(sizes) < OFFICIAL_VAL_DOCUMENTS
+        documents < OFFICIAL_VAL_DOCUMENTS
         or (model_sha256.startswith(OFFICIAL_MODEL_DIGEST) and tokens < OFFICIAL_VAL_TOKENS)
     )
     # A deliberate sample has fewer documents than the set, and small training shards beside it.
     full_size = any(shard.count == OFFICIAL_SHARD_TOKENS for shard in shards["train"])
     sign = ""
-    if is_part and (full_size or len(sizes) == OFFICIAL_VAL_DOCUMENTS):
+    if is_part and (full_size or documents == OFFICIAL_VAL_DOCUMENTS):
         sign = "are only part of the challenge's validation set"
-    elif sum(sizes) != OFFICIAL_VAL_BYTES and tokens < (listed := listed_val_tokens(folder)):
+    elif tally.size != OFFICIAL_VAL_BYTES and tokens < (listed := listed_val_tokens(folder)):
         sign = f"are short of the {listed:,} tokens in the {MANIFEST_NAME} two folders up"
-    elif decoder.is_cut(text):
+    elif isinstance(decoder, PieceDecoder) and decoder.is_cut(text):
         sign = "end in the middle of a document"
     if sign:
         raise BeseError(
-            f"{val[-1].path} was shortened: {len(sizes):,} documents in {tokens:,} tokens "
+            f"{val[-1].path} was shortened: {documents:,} documents in {tokens:,} tokens "
             f"{sign}. {SHARD_REMEDY}"
         )
-    part = f"; only {len(sizes):,} of {OFFICIAL_VAL_DOCUMENTS:,} validation documents" * is_part
+    part = f"; only {documents:,} of {OFFICIAL_VAL_DOCUMENTS:,} validation documents" * is_part
 
     manifest: dict[str, Any] = {
         split: {
@@ -135,17 +163,14 @@ def survey_official(folder: Path, model_path: Path) -> dict[str, Any]:
         }
         for split, found in shards.items()
     }
-    manifest["val"] |= {
-        "documents": len(sizes),
-        "bytes": sum(sizes),
-        "text_sha256": digest.hexdigest(),
-        "lossless": decoder.normalization() != "tokenizer",
-    }
+    lossless = decoder.normalization() != "tokenizer" and not is_folded
+    manifest["val"] |= tally.facts() | {"lossless": lossless}
+    name = "SentencePiece" if isinstance(decoder, PieceDecoder) else "GPT-2"
     return manifest | {
-        "source": f"SentencePiece shards of {model_path.name}{part}",
+        "source": f"{name} shards of {model_path.name}{part}" + "; case-folded text" * is_folded,
         "normalization": decoder.normalization(),
         "tokenizer": {
-            "kind": "sentencepiece",
+            "kind": decoder.kind,
             "sha256": model_sha256,
             "bos_id": bos_id,
             "token_bytes": [len(piece) for piece in decoder.pieces],

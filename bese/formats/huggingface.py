@@ -9,10 +9,10 @@ from bese.tokenizers.contract import MAX_VOCAB_SIZE
 from bese.tokenizers.cute import SPECIALS, CuteTokenizer
 from bese.tokenizers.cute_export import CLOSE, tokenizer_json
 from bese.tokenizers.envelope import Unsupported
-from bese.tokenizers.renumbered import FIRST_BYTE, RenumberedTokenizer
+from bese.tokenizers.renumbered import RenumberedTokenizer
+from bese.tokenizers.vocabulary import END_OF_TEXT, renumber
 
 FIX = "Use a plain byte-level BPE file, such as GPT-2's, or learn one with `bese learn`."
-END_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
 PARTS = {"added_tokens", "decoder", "model", "post_processor", "pre_tokenizer", "version"}
 # Every byte has a token, so the settings for unknown text never apply.
 MODEL_PARTS = {"type", "vocab", "merges", "unk_token", "fuse_unk", "byte_fallback"}
@@ -53,42 +53,27 @@ def read_tokenizer_json(content: dict[str, Any]) -> RenumberedTokenizer:
     if missing := [byte for byte, name in enumerate(characters) if name not in vocab]:
         raise _refuse(f"a vocabulary without the byte {missing[0]:#04x}")
 
-    numbers = {name: number for number, name in enumerate(characters, FIRST_BYTE)}
-    merges = []
+    made = set(characters)
     for merge in content["model"]["merges"]:
         left, right = merge.split(" ") if isinstance(merge, str) else merge
         if left not in vocab or right not in vocab or left + right not in vocab:
             raise BeseError(f"the merge {merge!r:.60} has a token that is not in its vocabulary")
-        if left not in numbers or right not in numbers:
+        if left not in made or right not in made:
             raise _refuse(f"a merge before its parts are made ({merge!r:.60})")
-        if left + right in numbers:
+        if left + right in made:
             raise _refuse(f"two merges that make one token ({left + right!r:.60})")
-        merges.append((numbers[left], numbers[right]))
-        numbers[left + right] = FIRST_BYTE + len(numbers)
-    if clash := [name for name in specials if name in numbers]:
+        made.add(left + right)
+    if clash := [name for name in specials if name in made]:
         raise _refuse(f"a special token that merges also make ({clash[0]!r:.60})")
-
-    byte_of = {name: bytes([byte]) for byte, name in enumerate(characters)}
-    unmerged = {
-        token: b"".join(byte_of.get(letter) or letter.encode() for letter in name)
-        for name, token in vocab.items()
-        if name not in numbers and name not in specials and name not in END_OF_TEXT
-    }
-    ids = [_end_of_text(vocab, specials, numbers), *(vocab[name] for name in numbers)]
-    split_words = content["pre_tokenizer"].get("use_regex", True)
-    return RenumberedTokenizer(merges, ids, unmerged, vocab_size, split_words)
+    if not specials and not vocab.keys() & set(END_OF_TEXT) - made:
+        raise Unsupported(
+            "it has no special token to open documents with. Add <|endoftext|> to it."
+        )
+    return RenumberedTokenizer(*renumber(content))
 
 
 def _refuse(features: str) -> Unsupported:
     return Unsupported(f"bese does not implement {features}. {FIX}")
-
-
-def _end_of_text(vocab: dict[str, int], specials: dict[str, int], numbers: dict[str, int]) -> int:
-    known = vocab | specials
-    for name in [*END_OF_TEXT, *specials]:
-        if name in known and name not in numbers:
-            return known[name]
-    raise Unsupported("it has no special token to open documents with. Add <|endoftext|> to it.")
 
 
 def _foreign_features(content: dict[str, Any]) -> Iterator[str]:

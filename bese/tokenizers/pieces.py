@@ -14,6 +14,8 @@ NORMALIZER_PROBE = " A\xa0 \ufb01\n\xbd\x01b "
 class PieceDecoder:
     """Restores the exact bytes of SentencePiece documents, much faster than the library does."""
 
+    kind = "sentencepiece"
+
     def __init__(self, blob: bytes, name: object) -> None:
         import sentencepiece
 
@@ -23,9 +25,9 @@ class PieceDecoder:
             model.load_from_serialized_proto(blob)
         except (RuntimeError, ValueError):
             raise BeseError(
-                f"{name} is not a SentencePiece .model, as shards without a manifest need. "
-                "Name theirs, or make shards with `bese prepare`."
+                f"{name} is not a SentencePiece .model. Name the shards' own."
             ) from None
+        self.bos_id = model.bos_id()
         self.pieces = np.array([self._piece(i) for i in range(model.vocab_size())], object)
         # A dummy space before or after each document is no part of its text.
         self.before, _, self.after = self._join(model.encode("a")).partition(b"a")
@@ -43,6 +45,11 @@ class PieceDecoder:
 
     def text(self, ids: Any) -> bytes:
         return self._join(ids).removeprefix(self.before).removesuffix(self.after)
+
+    def encoded_again(self, ids: np.ndarray) -> list[int]:
+        if self.model.unk_id() in ids:
+            return ids.tolist()
+        return self.model.encode(self.text(ids).decode(errors="replace"))
 
     def normalization(self) -> str:
         """`challenge`, `none`, or `tokenizer` if the model has a normalisation of its own."""

@@ -10,9 +10,8 @@ from bese.bpe.encoder import Encoder
 from bese.errors import BeseError
 from bese.tokenizers.bpe import Merges, count_token_bytes
 from bese.tokenizers.contract import MAX_VOCAB_SIZE, Tokenizer
-from bese.tokenizers.envelope import seal
+from bese.tokenizers.vocabulary import FIRST_BYTE, renumbered_file, token_pieces
 
-FIRST_BYTE = 1  # the engine keeps 0 for itself
 MOST_TEXT = 1 << 28  # bytes in all tokens together
 
 
@@ -43,38 +42,19 @@ class RenumberedTokenizer(Tokenizer):
             raise BeseError("its tokens do not each have one id of their own")
         if sum(counts) > MOST_TEXT:
             raise BeseError("its tokens are impossibly long")
-        pieces = [b"", *(bytes([byte]) for byte in range(256))]
-        for left, right in merges:
-            pieces.append(pieces[left] + pieces[right])
-        self._pieces = [b""] * vocab_size
-        for token, piece in [*zip(ids, pieces, strict=True), *unmerged.items()]:
-            self._pieces[token] = piece
+        self._pieces = token_pieces(merges, ids, unmerged, vocab_size)
         super().__init__("gpt2", True, ids[0], [len(piece) for piece in self._pieces])
         self.merges = np.array(merges, np.uint16).reshape(-1, 2)
         self.ids = np.array(ids, np.uint16)
-        self._unmerged = sorted(unmerged.items())
+        self._unmerged = dict(unmerged)
         self._encoder = Encoder(self.alphabet, self.merges, self.ids)
 
     def to_bytes(self) -> bytes:
-        return seal(
-            {
-                "kind": self.kind,
-                "vocab_size": self.vocab_size,
-                "split_words": self.alphabet.split == "words",
-                "id_runs": _runs(self.ids),
-                "unmerged": [[token, piece.hex()] for token, piece in self._unmerged],
-                "merges": self.merges.tolist(),
-            }
-        )
+        parts = self.merges.tolist(), self.ids.tolist(), self._unmerged, self.vocab_size
+        return renumbered_file(*parts, self.alphabet.split == "words")
 
     def _encode(self, documents: list[bytes]) -> np.ndarray:
         return self._encoder.encode(documents)
 
     def _decode(self, ids: np.ndarray) -> bytes:
         return b"".join(map(self._pieces.__getitem__, ids.tolist()))
-
-
-def _runs(ids: np.ndarray) -> list[list[int]]:
-    """[first, count] for each run of ids that go up by one."""
-    runs = np.split(ids, np.flatnonzero(np.diff(ids.astype(np.int64)) != 1) + 1)
-    return [[int(run[0]), len(run)] for run in runs]

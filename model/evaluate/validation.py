@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bese.data.dataset import Dataset, open_dataset
+from bese.data.dataset import Dataset, open_shards
 from bese.data.encode import Encoded
 from bese.errors import BeseError
 from bese.tokenizers.contract import Tokenizer
@@ -16,7 +16,7 @@ from model.export.modelfile import TrainedModel
 
 def open_validation(named: DataConfig, model: TrainedModel, source: Path) -> Dataset:
     tokenizer = Path(named.tokenizer) if named.tokenizer else None
-    data = open_dataset(Path(named.path), tokenizer, need_train=False)
+    data = open_shards(Path(named.path), tokenizer, need_train=False)
     if data.tokenizer != model.tokenizer:
         raise BeseError(
             f"{named.path} holds shards of another tokenizer than {source}'s. "

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from bese.data.dataset import Dataset
+from bese.data.tally import has_official_counts
 from model.config import Config
 from model.evaluate.predictor import Predictor
 from model.evaluate.score import Scorer
@@ -68,6 +69,10 @@ def set_up(config: Config, data: Dataset, script: bytes, world: World, log: RunL
     say(f"train_tokens:{sum(shard.count for shard in data.train)}")
     say(f"val_tokens:{len(scorer.stream) - 1} val_bytes:{data.val_bytes}")
     say(f"official_validation:{data.official}")
+    if data.official:
+        say("note: the first 200 validation documents match; the rest, only by counts and variety")
+    elif has_official_counts(data.val_documents, data.val_bytes):
+        say("warning: validation has the official counts, but has not passed as the official text")
     say(f"model_params:{plan.parameters} planned_bits_per_weight:{plan.bits:.2f}")
     if plan.step == COARSEST_STEP:
         say(f"warning: this model may not fit in {budget:,} bytes, and then cannot export")

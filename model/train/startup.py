@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from bese.data.dataset import Dataset, open_dataset
+from bese.data.dataset import Dataset, open_shards
 from bese.errors import BeseError
 from model.config import Config
 from model.settings import note_once
@@ -24,7 +24,7 @@ INSTALL_CODER = "pip install constriction~=0.5.0"  # other series may write othe
 def open_training_data(config: Config, folder: Path) -> tuple[Config, Dataset]:
     """The data, and the config with the data's vocabulary size and BOS filled in."""
     tokenizer = config.data.tokenizer
-    data = open_dataset(folder, Path(tokenizer) if tokenizer else None)
+    data = open_shards(folder, Path(tokenizer) if tokenizer else None)
     if config.data.kind not in ("", data.kind):
         raise BeseError(
             f"data.kind is {config.data.kind!r}, but {folder} holds shards of a {data.kind!r} "

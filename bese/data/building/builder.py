@@ -18,9 +18,10 @@ from bese.data.building.workspace import Workspace, open_workspace
 from bese.data.building.writer import ShardWriter
 from bese.data.dataset import open_dataset
 from bese.data.encode import DocumentEncoder, batched
-from bese.data.manifest import framed_text, read_manifest
+from bese.data.manifest import read_manifest
 from bese.data.normalize import batch_normalizer
 from bese.data.settings import Handling, Learn, Report, ShardSettings
+from bese.data.tally import TextTally
 from bese.errors import BeseError
 from bese.parallel import map_in_order, worker_count
 from bese.progress import ShowProgress, progress_bar
@@ -124,14 +125,14 @@ class ShardBuilder:
 
     def write_validation(self, tokenizer: Tokenizer) -> dict[str, Any]:
         writer = ShardWriter(self.space.folder, "val", self.settings.shard_tokens)
-        digest, lossless = hashlib.sha256(), True
+        tally, lossless = TextTally(), True
         self.show("validation", None, "")
         documents = ((text, 0) for text in self.corpus.validation(self.space.folder))
         for batch in self.batches(tokenizer, documents, training=False):
             writer.write(batch.tokens, batch.starts, batch.rows["bytes"])
             lossless = lossless and batch.lossless
             for text in batch.texts:
-                digest.update(framed_text(text))
+                tally.add(text)
                 self.leaks.add(text)
             self.show("validation", None, _written(writer))
         if not writer.total("bytes"):
@@ -139,7 +140,7 @@ class ShardBuilder:
                 f"no documents with any text for validation ({self.corpus.description}). "
                 "Name a file that holds some text."
             )
-        return {"lossless": lossless, "text_sha256": digest.hexdigest(), **writer.close()}
+        return {"lossless": lossless, **tally.facts(), **writer.close()}
 
     def write_training(self, tokenizer: Tokenizer) -> dict[str, Any]:
         settings, folder = self.settings, self.space.folder

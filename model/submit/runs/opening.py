@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import bese
-from bese.data.dataset import Dataset
+from bese.data.dataset import Dataset, confirm_dataset
 from model.config import Config
 from model.recipes import find_config, load_config
 from model.settings import Settings, apply_settings
@@ -38,4 +38,6 @@ def foresee_data(config: Config) -> tuple[Config, bytes]:
 
 def open_run_data(config: Config, scratch: Path) -> tuple[Config, Dataset]:
     named = config.data.path
-    return open_training_data(config, Path(named) if named else prepare_demo(config.data, scratch))
+    folder = Path(named) if named else prepare_demo(config.data, scratch)
+    config, data = open_training_data(config, folder)
+    return config, confirm_dataset(data)

@@ -1,5 +1,6 @@
 """Made-up text, and small helpers that the data tests share."""
 
+import hashlib
 import io
 import json
 import random
@@ -7,6 +8,9 @@ import random
 import numpy as np
 import sentencepiece
 
+import bese
+from bese.alphabets.bytewise import SPECIALS, byte_characters
+from bese.data.manifest import framed_text, json_sha256, read_manifest
 from bese.data.shards import find_shards, shard_header
 from bese.tokenizers.pieces import split_documents
 
@@ -74,3 +78,44 @@ def sentencepiece_model(sentences=None, **changes):
         sentence_iterator=iter(sentences or prose(30)), model_writer=model, **settings | changes
     )
     return model.getvalue()
+
+
+def byte_level_file(path, texts):
+    """A small tokenizer.json of GPT-2's kind."""
+    names = byte_characters()
+    merges = []
+    for left, right in bese.learn(texts, "bytes", 400).merges.tolist():
+        merges.append([names[left - SPECIALS], names[right - SPECIALS]])
+        names.append("".join(merges[-1]))
+    vocab = {name: token for token, name in enumerate([*names, "<|endoftext|>"])}
+    splitter = {"type": "ByteLevel", "add_prefix_space": False}
+    model = {"type": "BPE", "vocab": vocab, "merges": merges}
+    return write(path, json.dumps({"pre_tokenizer": splitter, "model": model}))
+
+
+def write_gpt2_shards(folder, tokenizer_json, texts, val_tokens):
+    """One stream, cut with no regard for documents. Training's numbers go on from validation's."""
+    tokenizer = bese.load(tokenizer_json)
+    val, train = np.split(tokenizer.encode_stream(texts), [val_tokens])
+    write_shard(folder / "fineweb_val_000000.bin", val)
+    write_shard(folder / "fineweb_train_000001.bin", train)
+    return tokenizer
+
+
+def official_text(monkeypatch, texts, known=3):
+    """Make `texts` the challenge's validation set, of which the first `known` have been seen."""
+    seen = b"".join(framed_text(text.encode()) for text in texts[:known])
+    for name, value in {
+        "VAL_DOCUMENTS": len(texts),
+        "VAL_BYTES": len("".join(texts).encode()),
+        "KNOWN_DOCUMENTS": known,
+        "KNOWN_DIGEST": hashlib.sha256(seen).hexdigest(),
+    }.items():
+        monkeypatch.setattr(f"bese.data.tally.OFFICIAL_{name}", value)
+
+
+def forge_manifest(folder, **val):
+    """With other facts of the validation text, and the checksum mended. None removes a fact."""
+    manifest = read_manifest(folder)
+    manifest["val"] = {k: v for k, v in (manifest["val"] | val).items() if v is not None}
+    write(folder / "manifest.json", json.dumps(manifest | {"checksum": json_sha256(manifest)}))

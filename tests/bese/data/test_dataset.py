@@ -4,7 +4,6 @@ import os
 import shutil
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -61,14 +60,6 @@ def test_a_version_1_folder_still_opens():
     dataset.train[0].verify()
     assert bese.loads(dataset.tokenizer).decode(dataset.val[0].tokens()) == "a b cé日🙂"
     assert (dataset.val_bytes, dataset.val_documents, dataset.lossless) == (14, 2, True)
-
-
-def test_official_means_the_published_counts(prepared):
-    counts = {"val_documents": 50_000, "val_bytes": 151_080_891, "normalization": "challenge"}
-    whole = replace(open_dataset(prepared), **counts)
-    assert whole.official
-    for change in ({"val_documents": 49_999}, {"val_bytes": 1}, {"normalization": "none"}):
-        assert not replace(whole, **change).official
 
 
 def test_a_named_tokenizer_must_be_the_manifests(prepared, tok, tmp_path):
@@ -162,17 +153,9 @@ def test_official_shards_of_another_model_of_the_same_size_are_refused(bare, tmp
 
 
 @pytest.mark.parametrize("content", [b"", b'{"merges": []}'])
-def test_without_a_manifest_only_a_sentencepiece_model_will_do(bare, tmp_path, content):
+def test_without_a_manifest_not_any_tokenizer_will_do(bare, tmp_path, content):
     with pytest.raises(BeseError, match="is not a SentencePiece"):
         open_dataset(bare, write(tmp_path / "t.model", content))
-
-
-def test_case_markers_are_not_counted_as_text(tmp_path):
-    marked = bese.loads(sentencepiece_model(user_defined_symbols=["\ue001"]))
-    write(tmp_path / "m.model", marked.to_bytes())
-    write_shard(tmp_path / VAL, marked.encode_stream(["\ue001the end"]))
-    with pytest.raises(BeseError, match="has case markers"):
-        open_dataset(tmp_path, need_train=False)
 
 
 def test_validation_is_held_to_the_challenges_own_manifest(bare):
