@@ -16,10 +16,13 @@ from bese.data.manifest import UNFINISHED_NAME, json_sha256, read_manifest
 from bese.data.official import OFFICIAL_MODEL_DIGEST, OFFICIAL_VAL_TOKENS
 from bese.data.rereading import check_origins, read_back
 from bese.data.shards import SHARD_REMEDY, Shard, file_sha256, find_shards, shard_count
-from bese.data.survey import find_official_model, survey_official
+from bese.data.survey import survey_folder
 from bese.data.tally import has_official_counts
 from bese.errors import BeseError
 from bese.text_files import refuse_lfs_pointer
+
+# A compact script whose own shards always have a manifest turns this off, to save the code.
+SURVEYS = True
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,7 +98,9 @@ def open_shards(folder: Path, tokenizer_path: Path | None, need_train: bool = Tr
                 f"{folder} is not a folder with fineweb_val_*.bin shards. "
                 "Make one with `bese prepare` or `bese fineweb`."
             )
-        manifest = survey_official(folder, Path(tokenizer_path or find_official_model(folder)))
+        if not SURVEYS:
+            raise BeseError(f"{folder} has no manifest.json, so it is not this script's data.")
+        manifest = survey_folder(folder, tokenizer_path)
         tokenizer_path = None  # nothing to compare it with
     tokenizer, counts = manifest["tokenizer"], manifest["val"]
     blob = b64decode(tokenizer["base64"])

@@ -177,3 +177,7 @@ def survey_official(folder: Path, model_path: Path) -> dict[str, Any]:
             "base64": b64encode(decoder.blob).decode(),
         },
     }
+
+
+def survey_folder(folder: Path, model_path: Path | None) -> dict[str, Any]:
+    return survey_official(folder, Path(model_path or find_official_model(folder)))

@@ -10,6 +10,7 @@ from model.config import Config, ModelConfig
 from model.nn.gpt import GPT
 from model.nn.probe import exact_network, probe_logits
 from model.submit.script import readable_script
+from model.train.compact import ONLY_PREPARED
 from model.train.identity import CONFIG_LITERAL
 
 # `code_digest` of the script that each release generates.
@@ -21,7 +22,8 @@ RELEASED_PROBE = 3.3699701  # of `stock_probe`, in those releases
 LITERALS = rb"""(?:    b(?:'(?:[^'\\\r\n]|\\.)*+'|"(?:[^"\\\r\n]|\\.)*+")\n)*+"""
 PLAIN = rb"TOKENIZER = \(\n%s\)" % LITERALS
 PACKED = rb"import base64\n\nTOKENIZER = lzma\.decompress\(base64\.b85decode\(\n%s\)\)" % LITERALS
-DIGEST = rb'TOKENIZER = "[0-9a-f]{64}"'  # the other two are those of 0.1.0
+# The two forms above are those of 0.1.0.
+DIGEST = rb'TOKENIZER = "[0-9a-f]{64}"(?:%s)?' % ONLY_PREPARED.encode()
 TOKENIZER = re.compile(rb"\n(?:%s|%s|%s)\n" % (DIGEST, PLAIN, PACKED))
 
 

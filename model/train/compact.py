@@ -13,6 +13,7 @@ from model.train.identity import COMPACT_TITLE, CONFIG_LITERAL, plain_source, so
 from model.train.shrink import shrink
 
 COMPACT_VERSION = 1
+ONLY_PREPARED = "  # its shards have a manifest"  # after the digest of such a tokenizer
 UNSAFE = b"\0\n\f\r\x0e\x1a\x1b'\\"
 # Triton and tracebacks read a function's source from its file, so the code is given one.
 STUB = """\
@@ -46,7 +47,11 @@ def config_and_code(readable: bytes) -> tuple[bytes, bytes]:
     source = plain_source(readable)
     if not (config := re.search(CONFIG_LITERAL, source)):
         raise BeseError("the script has no CONFIG in triple quotes, so it cannot be made compact.")
-    return config[0], shrink(source.replace(config[0], b"\n", 1), without="script_forms")
+    code, unused = source.replace(config[0], b"\n", 1), ["script_forms"]
+    if f'"{ONLY_PREPARED}\n'.encode() in code:
+        code = code.replace(b"\nSURVEYS = True\n", b"\nSURVEYS = False\n")
+        unused.append("survey_folder")
+    return config[0], shrink(code, *unused)
 
 
 def make_compact(readable: bytes) -> bytes:

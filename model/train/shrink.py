@@ -153,16 +153,16 @@ class Respeller(ast.NodeTransformer):
 
 
 @cache
-def shrink(source: bytes, without: str = "") -> bytes:
+def shrink(source: bytes, *without: str) -> bytes:
     """No comments, docstrings or spare spaces, few annotations, and short local names.
 
-    `without` names a definition that the result will never use.
+    `without` names definitions that the result will never use.
     """
     tree = ast.parse(source)
     nodes = [*ast.walk(tree)]
     called = {node.func for node in nodes if isinstance(node, ast.Call)}
     loaded = (node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Load))
     shorten_functions(tree, {(type(n), last_name(n)) for n in loaded if n not in called})
-    if without:
-        leave_out(tree, without)
+    for name in without:
+        leave_out(tree, name)
     return Respeller(source).text(tree).encode()

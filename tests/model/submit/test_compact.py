@@ -1,5 +1,6 @@
 import bz2
 import random
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -9,9 +10,10 @@ import bese
 from model.recipes import CONFIG_FOLDER, load_config
 from model.submit.check.compact import one_program, packed_code, unpack_script
 from model.submit.check.packed import PackedSubmission
+from model.submit.origin import is_our_code
 from model.submit.runs.changes import code_changes
-from model.submit.script import build_script
-from model.train.compact import UNSAFE, make_compact, self_unpacking, seven_bit_text
+from model.submit.script import build_script, readable_script
+from model.train.compact import ONLY_PREPARED, UNSAFE, make_compact, self_unpacking, seven_bit_text
 from model.train.folder import RunFolder
 from model.train.identity import sources_digest
 from tests.commands import bese_lm
@@ -49,6 +51,13 @@ def test_frontiers_script_is_within_its_limit():
     script = build_script(config, bese.load("bese-words8192").to_bytes())
     assert len(script) <= 65_000
     assert "\0" not in script.decode() and b"Respeller" not in unpack_script(script)[1]
+    assert b"def survey_" not in unpack_script(script)[1]
+
+
+@pytest.mark.parametrize("tokenizer", [b"\n\x0e\n", b'{"kind":"gpt2"}'])
+def test_shards_that_may_lack_a_manifest_keep_their_reader(tokenizer):
+    readable = readable_script(tiny_config(), tokenizer)
+    assert ONLY_PREPARED.encode() + b"\n" not in readable and is_our_code(readable)
 
 
 def test_any_bytes_come_back_from_text_that_is_safe_in_a_string():
@@ -118,7 +127,8 @@ def test_a_failure_names_its_cause(tmp_path, compact, cause):
 
 @pytest.fixture(scope="module")
 def flags(tiny):
-    size = len(build_script(tiny_config({"export.compact_script": True}), b""))
+    config = tiny_config({"export.compact_script": True})
+    size = len(build_script(config, bese.load("bese288").to_bytes()))
     return [*tiny, *sets("export.compact_script=true", f"export.max_bytes={size + ROOM}")]
 
 
@@ -144,6 +154,9 @@ def test_each_script_alone_gives_the_packages_model_file(name, compact_run, corp
     if name == "train_gpt.py":
         credits = "--author=A", "--github-id=a"
         bese_lm("pack", again, "--out", tmp_path / "entry", *credits).refused(NAMES[1])
+        shutil.copytree(corpus / "shards", tmp_path / "bare", ignore=lambda *_: ["manifest.json"])
+        printed = start(name, "--data", "bare", env=env, cwd=tmp_path).communicate()[0]
+        assert "error: bare has no manifest.json, so it is not this script's" in printed
 
 
 @pytest.mark.slow
