@@ -200,15 +200,34 @@ class EvalConfig(Section):
     ttt_rate: float = setting(1e-4, 0, 1)
     ttt_chunk: int = setting(48, 1, 2**20)
     batch_tokens: int = setting(262_144, 1)
+    fit_tilt: bool = False
+    ttt_cache: bool = False
+    ttt_adapters: str = "fixed"
+    ttt_decay: float = setting(0.0, 0, 100)
+    ttt_late_chunk: int = setting(0, 0, 2**20)
+    global_documents: int = setting(0, 0)
+    global_phases: int = setting(1, 1)
+    global_rate: float = setting(1e-3, 0, 1)
+    global_tokens: int = setting(32_768, 1, 2**31)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("memory", "ttt_rank"):
+        self.require(self.ttt_adapters in ("fixed", "learned"), "ttt_adapters", "fixed or learned")
+        for name in ("memory", "ttt_rank", "global_documents"):
             self.require(
                 self.by_document or not getattr(self, name),
                 name,
                 "0 unless eval.by_document is true",
             )
+
+    @property
+    def fitted(self) -> bool:
+        """Whether there is a tilt, and it finds its own strength."""
+        return self.fit_tilt and bool(self.tilt or self.memory)
+
+    @property
+    def cached(self) -> bool:
+        return self.ttt_cache and bool(self.ttt_rank)
 
 
 @dataclass(frozen=True)

@@ -102,7 +102,22 @@ def evaluate(
         print(format_score(score, as_json, with_documents=bool(data or documents)))
 
 
-def convert(model_file: Path, source: Path, out: Path, sets: list[str] | None, verb: str) -> None:
+def documents_in(source: Path) -> list[str]:
+    from bese.data.documents import read_documents
+
+    if not any(documents := list(read_documents([source]))):
+        raise BeseError(f"{source} has no documents with any text. Leave out --as-documents.")
+    return documents
+
+
+def convert(
+    model_file: Path,
+    source: Path,
+    out: Path,
+    sets: list[str] | None,
+    verb: str,
+    split: bool = False,
+) -> None:
     from model.cli.monitors import token_progress
     from model.evaluate.compression import Compressor
     from model.evaluate.settings import with_settings
@@ -112,10 +127,16 @@ def convert(model_file: Path, source: Path, out: Path, sets: list[str] | None, v
         raise BeseError(f"--out {out} is also an input. Name another file.")
     compressor = Compressor(model_file.read_bytes(), str(model_file), local_device())
     scoring = with_settings(compressor.model, parse_assignments(sets or []), "--set").scoring
-    before = sys.stdin.buffer.read() if str(source) == "-" else source.read_bytes()
+    if split:
+        documents = documents_in(source)
+        before = "".join(documents).encode(errors="replace")
+    else:
+        before = sys.stdin.buffer.read() if str(source) == "-" else source.read_bytes()
     with whole_output(out) as file, token_progress(verb) as advance:
         if verb == "compress":
-            after = compressor.compress(before, str(source), scoring, advance)
+            after = compressor.compress(
+                documents if split else before, str(source), scoring, advance
+            )
         else:
             after = compressor.decompress(before, str(source), advance)
         file.write(after)
@@ -125,10 +146,17 @@ def convert(model_file: Path, source: Path, out: Path, sets: list[str] | None, v
 
 
 def compress(
-    model_file: ModelFile, source: Source, out: Target, assignments: Assignments = None
+    model_file: ModelFile,
+    source: Source,
+    out: Target,
+    assignments: Assignments = None,
+    as_documents: Annotated[
+        bool,
+        Option("--as-documents", help="Read FILE as eval does. It comes back as JSON lines."),
+    ] = False,
 ) -> None:
     """Compress any file with a model's predictions. Its size is the proof of the score."""
-    convert(model_file, source, out, assignments, "compress")
+    convert(model_file, source, out, assignments, "compress", as_documents)
 
 
 def decompress(

@@ -19,8 +19,8 @@ import torch
 from constriction import stream
 
 from bese.errors import BeseError
+from model.evaluate.ordered import keeps_apart, predictions
 from model.evaluate.predictor import Predictor
-from model.evaluate.reader import Reader
 from model.evaluate.stepwise import Continuation
 from model.export.modelfile import TrainedModel
 from model.nn.kernels import Kernels
@@ -66,11 +66,18 @@ class Lanes:
     nudges: dict[int, int] = field(default_factory=dict)  # by the token's place
 
     @staticmethod
-    def plan(count: int, model: TrainedModel) -> "Lanes":
+    def plan(count: int, model: TrainedModel, documents: bool = False) -> "Lanes":
         window, vocab = model.config.seq_len, model.config.vocab_size
         # A lane starts with no context, which costs bits. At this length they are few.
         lanes = max(1, round(count / max(4096, 8 * window)))
-        if model.scoring.memory or model.scoring.ttt_rank:  # what these learn, a cut would lose
+        # What these learn, a cut would lose. Only a single lane can begin anew at a BOS.
+        scoring = model.scoring
+        if (
+            scoring.memory
+            or scoring.ttt_rank
+            or scoring.fitted
+            or (documents and keeps_apart(model))
+        ):
             lanes = 1
         rows = min(64, 2**14 // window, 2**26 // (window * vocab))
         return Lanes(count, max(1, math.ceil(count / lanes)), max(1, rows))
@@ -96,13 +103,11 @@ class TokenCoder:
         """Predicts a window at a time, as scoring does. Adds what it nudged to `lanes`."""
         encoder = stream.queue.RangeEncoder()
         for places in lanes.groups():
-            tokens, reader = self.start_rows(places), Reader(self.predictor, len(places))
+            tokens, done = self.start_rows(places), 0
             tokens[:, 1:] = torch.from_numpy(ids.take(places, mode="clip").astype(np.int64))
-            for span in reader.spans(lanes.length):
-                log_probs = reader.read(tokens, span)[1]
-                order = places[
-                    :, span.done : span.end
-                ].T.flatten()  # by step, then by lane, as decoded
+            for log_probs in predictions(self.predictor, tokens, lanes.length):
+                start, done = done, done + log_probs.shape[1]
+                order = places[:, start:done].T.flatten()  # by step, then by lane, as decoded
                 levels = levels_of(log_probs.transpose(0, 1).flatten(0, 1))[order < lanes.count]
                 order = order[order < lanes.count]
                 nudges = np.zeros(len(order))

@@ -4,18 +4,22 @@ import hashlib
 import json
 import struct
 import zlib
+from collections.abc import Iterable
 from dataclasses import asdict, replace
 
+import numpy as np
 import torch
 
 import bese
 from bese.errors import BeseError
 from bese.text_files import refuse_lfs_pointer
+from bese.tokenizers.pieces import split_documents
 from model.config import EvalConfig
 from model.evaluate.coder import Advance, Lanes, TokenCoder
 from model.export.modelfile import decode_model
 
-MAGIC, VERSION = b"BESZ", 1
+MAGIC, VERSION = b"BESZ", 2
+OF_BYTES, OF_DOCUMENTS = 1, 2  # the versions. They differ only in what the tokens stand for.
 # magic, version, model id, text id, settings' length, tokens, lane length, lanes at a time, nudges
 HEADER = struct.Struct("<4sB4s8sHIIBI")
 NUDGE = struct.Struct("<IB")
@@ -25,6 +29,11 @@ MAX_BYTES = 2**28  # so that the tokens of any alphabet can be counted in 32 bit
 
 def text_id(data: bytes) -> bytes:
     return hashlib.sha256(data).digest()[:8]
+
+
+def json_lines(documents: Iterable[str]) -> bytes:
+    rows = (json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in documents)
+    return "".join(rows).encode(errors="backslashreplace")
 
 
 def unwatched(done: int, total: int) -> None:
@@ -37,13 +46,30 @@ class Compressor:
         self.model_id = hashlib.sha256(model_file).digest()[:4]
         self.tokenizer = bese.loads(self.model.tokenizer)
 
+    def restore(self, ids: np.ndarray, version: int) -> bytes:
+        if version == OF_BYTES:
+            return self.tokenizer.decode_bytes(ids)
+        bos_id = self.model.config.bos_id
+        documents = split_documents([np.append(bos_id, ids)], bos_id)
+        return json_lines(self.tokenizer.decode(document[1:]) for document in documents)
+
     def compress(
-        self, data: bytes, source: str, scoring: EvalConfig, advance: Advance = unwatched
+        self,
+        text: bytes | list[str],
+        source: str,
+        scoring: EvalConfig,
+        advance: Advance = unwatched,
     ) -> bytes:
+        """Any bytes; or documents, as scoring takes them, which come back as JSON lines."""
+        version = OF_BYTES if isinstance(text, bytes) else OF_DOCUMENTS
+        data = text if isinstance(text, bytes) else json_lines(text)
         if len(data) > MAX_BYTES:
             raise BeseError(f"{source} is over the limit of {MAX_BYTES:,} bytes. Split it.")
-        ids = self.tokenizer.encode(data)
-        if self.tokenizer.decode_bytes(ids) != data:
+        tokenizer = self.tokenizer
+        ids = (
+            tokenizer.encode(text) if isinstance(text, bytes) else tokenizer.encode_stream(text)[1:]
+        )
+        if self.restore(ids, version) != data:
             raise BeseError(
                 f"the model's tokenizer is lossy and cannot restore {source}. "
                 "Use a model trained with a lossless one, such as bese288."
@@ -51,10 +77,10 @@ class Compressor:
         model, usual = replace(self.model, scoring=scoring), asdict(self.model.scoring)
         changed = {name: value for name, value in asdict(scoring).items() if value != usual[name]}
         settings = json.dumps(changed, separators=(",", ":"))[1:-1].encode()
-        lanes = Lanes.plan(len(ids), model)
+        lanes = Lanes.plan(len(ids), model, version == OF_DOCUMENTS)
         payload = TokenCoder(model, self.device).encode(ids, lanes, advance)
         header = HEADER.pack(
-            *(MAGIC, VERSION, self.model_id, text_id(data), len(settings)),
+            *(MAGIC, version, self.model_id, text_id(data), len(settings)),
             *(lanes.count, lanes.length, lanes.rows, len(lanes.nudges)),
         )
         body = (
@@ -88,7 +114,7 @@ class Compressor:
             lanes = Lanes(*layout)
             lanes.nudges = dict(NUDGE.iter_unpack(body[settings_end:start]))
             ids = TokenCoder(model, self.device).decode(body[start:], lanes, advance)
-            data = self.tokenizer.decode_bytes(ids)
+            data = self.restore(ids, version)
         except (AssertionError, TypeError, ValueError, struct.error):  # as from impossible words
             data = None
         if data is None or text_id(data) != expected:

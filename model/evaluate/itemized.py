@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from model.evaluate.fitted import Ledger
 from model.evaluate.predictor import Predictor
 from model.evaluate.score import Scorer
 from model.world import World
@@ -20,6 +21,11 @@ class ItemizingScorer(Scorer):
     def tally(self, logits: Tensor, tilted: Tensor, targets: Tensor) -> Tensor:
         self.kept.append(tilted.gather(2, targets[..., None].clamp(0))[targets >= 0])
         return super().tally(logits, tilted, targets)
+
+    def gains(self, ledger: Ledger) -> Tensor:
+        gains = super().gains(ledger)
+        self.kept[:] = [torch.cat(self.kept).flatten() + gains]
+        return gains
 
 
 def target_log_probs(predictor: Predictor, document: np.ndarray) -> np.ndarray:

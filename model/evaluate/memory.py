@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 MEMORY_HORIZON = 4096  # tokens
+MEMORY_REACH = MEMORY_HORIZON + 16  # with the longest context of the earliest
 # Fitted to a desk-size model on documents held out of the training file. Model files and
 # compressed files rely on these values: other ones need a setting of their own.
 MEMORY_PRIORS = (240.0, 5.0, 2.5, 1.4)  # for contexts of 0 to 3 tokens

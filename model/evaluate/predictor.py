@@ -23,10 +23,14 @@ class Predictor:
         self.sites = self.network.sites()
         self.ngrams = model.ngrams.to(device)
 
+    def fresh(self) -> "Predictor":
+        """Another, with weights of its own that may be changed."""
+        return Predictor(self.model, self.device, self.network.kernels)
+
     def logits(
         self,
         tokens: Tensor,
-        last: int,
+        last: int | None,
         cache: KeyValueCache | None = None,
         sites: Sites | None = None,
         one_document: bool = False,
@@ -37,8 +41,10 @@ class Predictor:
         return self.network(tokens, recurrent, last, sites, cache, one_document, segments)
 
     def log_probs(self, logits: Tensor, history: Tensor) -> Tensor:
-        """The final distribution. The tilts come before the softmax, so it sums to 1."""
+        """With the tilts of a fixed strength. They come before the softmax, so it sums to 1."""
         scoring = self.model.scoring
+        if scoring.fit_tilt:
+            return logits.log_softmax(-1)
         if scoring.memory:
             logits = logits + scoring.memory * memory_boost(logits.detach(), history)
         if scoring.tilt:

@@ -1,9 +1,10 @@
 """Bits per byte of a token stream. Every token but the opening BOS is a target exactly once."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
+from itertools import pairwise, takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,14 +13,18 @@ from torch import Tensor
 
 from bese.data.dataset import Dataset
 from bese.errors import BeseError
+from model.evaluate.fitted import Ledger
+from model.evaluate.global_phase import GlobalPhase, phase_ends
 from model.evaluate.predictor import Predictor
-from model.evaluate.reader import Reader, Span, text_spans
+from model.evaluate.reader import Reader, Span, first_needed, text_spans
+from model.export.modelfile import TrainedModel
 from model.nn.kernels import compile_graph, compiler_problem
-from model.world import World, enough_memory
+from model.world import Outcome, World, enough_memory
 
 # Multiply-adds in a pass over the text, above which compiling takes less time than it saves.
 WORTH_COMPILING = {"cpu": 1e13, "cuda": 1e15}
-DOCUMENTS_AT_ONCE = 64
+CHUNK_COST = 20  # what a token of test-time training counts as: its passes are small, and two-way
+DOCUMENTS_AT_ONCE = 64  # and twice as many with `eval.ttt_cache`, whose passes are short
 
 
 @dataclass(frozen=True)
@@ -40,9 +45,10 @@ class Score:
 class Batch(NamedTuple):
     """Part of a rank's work. `begin` sets up what scores each of the `pieces`, in their order."""
 
-    begin: Callable[[], Callable[[Any], Tensor]]
+    begin: Callable[[], Callable[[Any], Tensor | None]]
     pieces: list[Any]
     sizes: list[int]  # the tokens that the network reads for each piece
+    meet: Callable[[], None] | None = None  # what all ranks do together after each piece
 
 
 @dataclass(frozen=True)
@@ -64,83 +70,144 @@ class Scorer:
         stream = np.concatenate([shard.tokens() for shard in data.val])
         return Scorer(stream, data.val_bytes, world, may_compile)
 
+    @cached_property
+    def text(self) -> Tensor:
+        """The stream, on the device."""
+        return self.world.send(torch.from_numpy(self.stream.astype(np.int32)))
+
     def plain(self, predictor: Predictor) -> Score:
         """Windows that do not overlap, with no tilt."""
-        return self.scores(partial(self.total, self.plain_work(predictor)))[0]
+        return self.scores(self.total(self.plain_work(predictor)))[0]
 
     def final(self, predictor: Predictor) -> tuple[Score, Score]:
         """As the model's eval settings say: without and with the tilts. The second counts."""
-        return self.scores(partial(self.total, self.final_work(predictor)))
+        ledger = self.guarded(lambda: self.ledger(predictor))
+        totals = self.total(self.guarded(lambda: self.final_work(predictor, ledger)))
+        if ledger:
+            totals[1] -= self.gains(ledger).sum()
+        return self.scores(totals)
+
+    def ledger(self, predictor: Predictor) -> Ledger | None:
+        return Ledger(predictor, self.text) if predictor.model.scoring.fitted else None
+
+    def gains(self, ledger: Ledger) -> Tensor:
+        return ledger.gains(self.world)
 
     def plain_work(self, predictor: Predictor) -> list[Batch]:
         return self.windows(predictor, predictor.model.config.seq_len, tilt=False)
 
-    def final_work(self, predictor: Predictor) -> list[Batch]:
-        if predictor.model.scoring.by_document:
-            return self.documents(predictor)
-        return self.windows(predictor, predictor.model.scoring.stride, tilt=True)
+    def final_work(self, predictor: Predictor, ledger: Ledger | None = None) -> list[Batch]:
+        ledger, scoring = ledger or self.ledger(predictor), predictor.model.scoring
+        if scoring.by_document:
+            return self.documents(predictor, ledger)
+        return self.windows(predictor, scoring.stride, True, ledger)
+
+    def guarded(self, action: Callable[[], Outcome]) -> Outcome:
+        """If one rank runs out of memory, all fail, and none is left waiting for its sum."""
+        return self.world.on_all(enough_memory("eval.batch_tokens")(action))
 
     def total(self, work: list[Batch]) -> Tensor:
+        """The sum of all ranks' tallies."""
         totals = torch.zeros(3, dtype=torch.float64, device=self.world.device)
-        done, whole = 0, sum(sum(batch.sizes) for batch in work)
-        for batch in work:
-            score = batch.begin()
-            for piece, size in zip(batch.pieces, batch.sizes, strict=True):
-                totals += score(piece)
-                done += size
-                self.show_progress(done / whole)
-        return totals
 
-    def documents(self, predictor: Predictor) -> list[Batch]:
+        def alone() -> Iterator[Callable[[], None]]:
+            done, whole = 0, sum(sum(batch.sizes) for batch in work)
+            for batch in work:
+                score = batch.begin()
+                for piece, size in zip(batch.pieces, batch.sizes, strict=True):
+                    if (tally := score(piece)) is not None:
+                        totals.add_(tally)
+                    done += size
+                    self.show_progress(done / whole)
+                    if batch.meet:
+                        yield batch.meet
+
+        meetings = alone()
+        while meet := self.guarded(lambda: next(meetings, None)):
+            meet()
+        return self.world.add_up(totals)
+
+    def worth_compiling(self, model: TrainedModel, tokens: int) -> bool:
+        work = tokens * sum(weight.numel() for weight in model.weights.values())
+        large = self.may_compile and work > WORTH_COMPILING[self.world.device.type]
+        return large and not compiler_problem(self.world.device)
+
+    def documents(self, predictor: Predictor, ledger: Ledger | None) -> list[Batch]:
         """Each document alone, with the BOS after it as its last target. Only long ones slide."""
-        world, model = self.world, predictor.model
+        world, model, scoring = self.world, predictor.model, predictor.model.scoring
         starts = np.flatnonzero(self.stream[:-1] == model.config.bos_id)
         lengths = np.diff(starts, append=len(self.stream) - 1)
+        ends = [*takewhile(lambda end: end < len(starts), phase_ends(scoring))]
+        predictor = predictor.fresh() if ends else predictor
+        read = CHUNK_COST * len(self.stream) // world.size
+        reader = Reader(predictor, 1, scoring.cached and self.worth_compiling(model, read))
 
         def begin(chosen: np.ndarray) -> Callable[[Span], Tensor]:
-            tokens = self.read(starts[chosen], lengths[chosen[0]], (starts + lengths)[chosen, None])
-            reader = Reader(predictor, len(chosen))
+            reader.restart(len(chosen))
+            opening, final = (self.send(each[chosen]) for each in (starts, starts + lengths))
 
             def score(span: Span) -> Tensor:
-                unfinished = tokens[: (lengths[chosen] > span.done).sum()]
-                targets = unfinished[:, span.done + 1 : span.end + 1]
-                return self.tally(*reader.read(unfinished, span), targets)
+                rows, skipped = (lengths[chosen] > span.done).sum(), first_needed(model, span)
+                # One more column, if the text goes on, tells the reader that learning is worth it.
+                width = min(span.end + 1, lengths[chosen[0]]) - skipped
+                places, tokens = self.read(opening[:rows] + skipped, width, final[:rows])
+                logits, tilted = reader.read(tokens, span, skipped)
+                done, end = span.done - skipped, span.end - skipped
+                targets = tokens[:, done + 1 : end + 1]
+                if ledger:
+                    ledger.note(tilted, tokens[:, :end].clamp(0), places[:, done:end], targets)
+                return self.tally(logits, tilted, targets)
 
             return score
 
-        # Longest first, so that the rows of a batch end at about the same time.
-        waiting, work = np.argsort(-lengths, kind="stable")[world.rank :: world.size], []
-        while len(waiting):
-            longest = int(lengths[waiting[0]])
-            window = min(longest, model.config.seq_len)
-            rows = min(world.rows_per_pass(model.scoring.batch_tokens, window), DOCUMENTS_AT_ONCE)
-            chosen, waiting = np.split(waiting, [rows])
-            spans = list(text_spans(model, longest))
-            sizes = [int((lengths[chosen] > s.done).sum()) * (s.end - s.start) for s in spans]
-            work.append(Batch(partial(begin, chosen), spans, sizes))
+        work: list[Batch] = []
+        for first, end in pairwise([0, *ends, len(starts)]):
+            # Longest first, so that the rows of a batch end at about the same time.
+            waiting = (
+                first + np.argsort(-lengths[first:end], kind="stable")[world.rank :: world.size]
+            )
+            while len(waiting):
+                longest = int(lengths[waiting[0]])
+                window = min(longest, model.config.seq_len)
+                rows = world.rows_per_pass(scoring.batch_tokens, window)
+                if scoring.cached:  # only a refill runs whole windows, and keeps no activations
+                    rows = min(4 * rows, max(1, scoring.batch_tokens // window))
+                chosen, waiting = np.split(
+                    waiting, [min(rows, DOCUMENTS_AT_ONCE << scoring.cached)]
+                )
+                spans = list(text_spans(model, longest))
+                widths = [s.end - (s.done if scoring.cached else s.start) for s in spans]
+                unfinished = np.searchsorted(-lengths[chosen], [-s.done for s in spans])
+                work.append(Batch(partial(begin, chosen), spans, (unfinished * widths).tolist()))
+            if end < len(starts):
+                phase = GlobalPhase(predictor, self.text[starts[first] : starts[end] + 1], world)
+                sizes = [phase.size // world.size + 1] * len(phase.steps)
+                work.append(Batch(phase.begin, [*phase.steps], sizes, phase.move))
         return work
 
-    def windows(self, predictor: Predictor, stride: int, tilt: bool) -> list[Batch]:
+    def windows(
+        self, predictor: Predictor, stride: int, tilt: bool, ledger: Ledger | None = None
+    ) -> list[Batch]:
         """Window n starts at n * stride. It scores its last `stride` targets; the first, all."""
         world, model = self.world, predictor.model
         length, targets = model.config.seq_len, len(self.stream) - 1
         starts = np.arange(stride, targets - length + stride, stride)
         starts = np.array_split(starts, world.size)[world.rank]
         rows = min(world.rows_per_pass(model.scoring.batch_tokens, length), max(1, len(starts)))
-        work = len(starts) * length * sum(weight.numel() for weight in model.weights.values())
-        worth_it = self.may_compile and work > WORTH_COMPILING[world.device.type]
         forward = predictor.logits
-        if worth_it and not compiler_problem(world.device):
+        if self.worth_compiling(model, len(starts) * length):
             forward = compile_graph(forward)
 
         @torch.no_grad()
         def score(
             width: int, last: int, logits_of: Callable[..., Tensor], starts: np.ndarray
         ) -> Tensor:
-            tokens = self.read(starts, width, targets)
+            places, tokens = self.read(self.send(starts), width, targets)
             window = tokens[:, :-1].clamp(0)
             logits = logits_of(window, last, segments=predictor.network.segments(window))
             tilted = predictor.log_probs(logits, window) if tilt else logits.log_softmax(-1)
+            if ledger:
+                ledger.note(tilted, window, places[:, -last - 1 : -1], tokens[:, -last:])
             return self.tally(logits, tilted, tokens[:, -last:])
 
         # Spare rows start past the end, so every pass has one shape and one compiled graph.
@@ -154,16 +221,18 @@ class Scorer:
         )
         return [opening] * (world.rank == 0) + [rest]
 
-    def read(self, starts: np.ndarray, length: int, final: np.ndarray | int) -> Tensor:
-        """(rows, length + 1) tokens, with -1 past each row's `final` place."""
-        places = starts[:, None] + np.arange(length + 1)
-        tokens = self.stream.take(places, mode="clip").astype(np.int64)
-        return self.world.send(torch.from_numpy(np.where(places <= final, tokens, -1)))
+    def send(self, places: np.ndarray) -> Tensor:
+        """As a column on the device."""
+        return self.world.send(torch.from_numpy(places[:, None]))
 
-    def scores(self, my_totals: Callable[[], Tensor]) -> tuple[Score, Score]:
-        """If one rank runs out of memory, all fail, and none is left waiting for its sum."""
-        totals = self.world.on_all(enough_memory("eval.batch_tokens")(my_totals))
-        untilted, tilted, count = self.world.add_up(totals).tolist()
+    def read(self, starts: Tensor, length: int, final: Tensor | int) -> tuple[Tensor, Tensor]:
+        """(rows, length + 1) places, and their tokens, with -1 past each row's `final` place."""
+        places = starts + torch.arange(length + 1, device=starts.device)
+        tokens = self.text[places.clamp(max=len(self.text) - 1)].long()
+        return places, tokens.where(places <= final, -1)
+
+    def scores(self, totals: Tensor) -> tuple[Score, Score]:
+        untilted, tilted, count = totals.tolist()
         if not math.isfinite(untilted + tilted):
             raise BeseError("the validation loss is not finite. Lower the learning rates.")
         assert count == len(self.stream) - 1

@@ -4,32 +4,57 @@ import sys
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from model.evaluate.ordered import Course, keeps_apart
 from model.evaluate.predictor import Predictor
-from model.evaluate.reader import Reader, Span
+from model.evaluate.reader import Span, first_needed
 from model.nn.cache import KeyValueCache
 
 
 class Continuation:
-    """Follows rows of single documents as they grow."""
+    """Follows rows as they grow. Only a single row may hold several documents.
 
-    def __init__(self, predictor: Predictor, rows: int) -> None:
-        self.reader, self.capacity = Reader(predictor, rows), predictor.model.config.seq_len
-        self.spans = self.reader.spans(sys.maxsize)
-        self.span, self.cache = next(self.spans), KeyValueCache(self.capacity)
+    With `apart`, each document has windows of its own, whatever the model's settings.
+    """
+
+    def __init__(self, predictor: Predictor, rows: int, apart: bool = False) -> None:
+        self.course, self.config = Course(predictor, rows), predictor.model.config
+        self.apart = rows == 1 and (apart or keeps_apart(predictor.model))
+        self.reader = self.course.reader
+        self.begin(0)
+
+    def begin(self, start: int) -> None:
+        """Of the document that opens at `start`, `done` positions are predicted."""
+        self.start, self.done, self.spans = start, 0, self.reader.spans(sys.maxsize)
+        self.span, self.cache = next(self.spans), KeyValueCache(self.config.seq_len)
 
     @torch.no_grad()
     def log_probs(self, tokens: Tensor) -> Tensor:
-        """(rows, vocab) for the next token. After the first call, `tokens` grows by one a call."""
+        """(rows, vocab) for the next token. After the first call, `tokens` grows by one a call.
+
+        In the first, no BOS but the opening one may come.
+        """
+        if self.apart and self.done and tokens[0, -1] == self.config.bos_id:
+            self.course.next_document(tokens)
+            self.begin(tokens.shape[1] - 1)
+        tokens, reader = tokens[:, self.start :], self.reader
         known = tokens.shape[1]
-        while known > self.span.end:
-            if self.reader.adapters:
+        while True:
+            # Only a fitted tilt or the kept keys need the predictions within a prompt.
+            end, needed = min(known, self.span.end), self.course.tilt or reader.scoring.cached
+            if self.done < end and (needed or end == known):
+                part = Span(self.span.start, self.done if needed else end - 1, end)
+                history, weights = reader.history(tokens, part), reader.weights(len(tokens))
+                own = reader.predict(history, part, weights, self.cache)[1]
+                log_probs, self.done = self.course.tilted(own, history), end
+            if end == known:
+                return log_probs[:, -1]
+            if reader.adapters:
                 # The spare column says that more text follows, so that learning is worth it.
-                self.reader.read(torch.cat([tokens, tokens[:, :1]], dim=1), self.span)
-            self.span, self.cache = next(self.spans), KeyValueCache(self.capacity)
-        return self.reader.predict(tokens, Span(self.span.start, known - 1, known), self.cache)[1][
-            :, 0
-        ]
+                skipped = first_needed(reader.predictor.model, self.span)
+                reader.read(pad(tokens[:, skipped : end + 1], (0, 1)), self.span, skipped)
+            self.span, self.cache = next(self.spans), KeyValueCache(self.config.seq_len)
 
 
 def sample_tokens(
@@ -37,14 +62,12 @@ def sample_tokens(
 ) -> list[int]:
     """`count` tokens to follow `prompt`. Temperature 0 takes the likeliest; top_k 0 keeps all."""
     generator = torch.Generator().manual_seed(seed)
-    continuation, start = Continuation(predictor, 1), 0
+    continuation = Continuation(predictor, 1, apart=True)
     tokens = torch.tensor([prompt + [0] * count], device=predictor.device)
     for known in range(len(prompt), len(prompt) + count):
-        log_probs = continuation.log_probs(tokens[:, start:known])[0].cpu().double()
+        log_probs = continuation.log_probs(tokens[:, :known])[0].cpu().double()
         kept = min(top_k or len(log_probs), len(log_probs)) if temperature else 1
         best, ids = log_probs.topk(kept)
         weights = ((best - best[0]) / (temperature or 1)).exp()
-        tokens[0, known] = token = int(ids[torch.multinomial(weights, 1, generator=generator)])
-        if token == predictor.model.config.bos_id:
-            continuation, start = Continuation(predictor, 1), known
+        tokens[0, known] = ids[torch.multinomial(weights, 1, generator=generator)].item()
     return tokens[0, len(prompt) :].tolist()

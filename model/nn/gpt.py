@@ -46,12 +46,13 @@ class GPT(Network):
         self.wq = matrix(layers, width, width, part="attention", site="qkv", adapted=True)
         self.wk = matrix(layers, kv_width, width, part="attention", site="qkv")
         self.wv = matrix(layers, kv_width, width, part="attention", site="qkv")
-        self.wo = matrix(layers, width, width, start=0.0, part="attention", scale="attn_scale")
+        closing = partial(matrix, layers, width, start=0.0)  # of a branch
+        self.wo = closing(width, part="attention", scale="attn_scale", bypass="qkv")
         units = config.mlp_width
         self.w_up = matrix(layers, units, width, part="MLP", adapted=True)
         if config.activation == "swiglu":
             self.w_swish = matrix(layers, units, width, part="MLP", site="w_up")
-        self.w_down = matrix(layers, width, units, start=0.0, part="MLP", scale="mlp_scale")
+        self.w_down = closing(units, part="MLP", scale="mlp_scale", bypass="w_up")
         self.q_gain = scalars(layers, config.heads, start=config.q_gain)
         if config.head_gate:
             self.head_gate = scalars(layers, config.heads, min(GATE_INPUTS, width), start=0.0)

@@ -27,6 +27,7 @@ class Weight:
     site: str = ""  # of the product that it is in, where that is not its own name
     scale: str = ""  # scalars that multiply the product's output
     adapted: bool = False  # whether test-time training adapts the product
+    bypass: str = ""  # a site from whose input a learned adapter leads to the product's output
 
     def product(self, name: str) -> str:
         """The site that multiplies by this weight, which is called `name`; empty if none does."""
@@ -67,13 +68,14 @@ def matrix(
     site: str = "",
     scale: str = "",
     adapted: bool = False,
+    bypass: str = "",
 ) -> nn.Parameter:
     """(layers, out, in) or (out, in), used as `sites[name, layer](x)`.
 
     Matrices that name one `site` run as one product, with their outputs side by side. `scale` is
     folded into the matrix, which saves a sweep over the output.
     """
-    return declare(Role.MATRIX, shape, start, part, site, scale, adapted)
+    return declare(Role.MATRIX, shape, start, part, site, scale, adapted, bypass)
 
 
 def table(

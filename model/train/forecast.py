@@ -7,7 +7,8 @@ from itertools import count
 from statistics import fmean
 
 from model.config import TrainConfig
-from model.evaluate.score import Batch
+from model.evaluate.predictor import Predictor
+from model.evaluate.score import Batch, Scorer
 from model.train.schedule import Stage
 from model.world import World
 
@@ -68,11 +69,25 @@ def foretell_scoring(work: list[Batch], world: World, allowed: float) -> tuple[f
         return setting_up, seconds_of(lambda: ready[0](batch.pieces[place]), world)
 
     cold, warm = (sum(timed(-1)) for _ in range(2))  # the largest, which must also fit in memory
-    timed(0)  # the smallest, which may need a graph of its own
-    times, began = [], time.perf_counter()
+    once, spent, times = max(0.0, cold - warm), 0.0, []
     for choice in spread_out(len(by_size)):
-        times.append(timed(choice))
-        if len(times) == len(by_size) or time.perf_counter() - began > allowed:
+        found = timed(choice)
+        if (cold := sum(found)) > 2 * warm:  # it may have compiled a graph that the largest lacks
+            found = timed(choice)
+            once += max(0.0, cold - sum(found))
+        times.append(found)
+        spent += sum(found)
+        if len(times) == len(by_size) or spent > allowed:
             break
     setting_up, scoring = (fmean(each) for each in zip(*times, strict=True))
-    return len(work) * setting_up + len(by_size) * scoring, max(0.0, cold - warm)
+    return len(work) * setting_up + len(by_size) * scoring, once
+
+
+def foretell_final(scorer: Scorer, predictor: Predictor, allowed: float) -> float:
+    """This rank's seconds for the final pass. All ranks must call it."""
+    began, ledger = time.perf_counter(), scorer.ledger(predictor)
+    work = scorer.final_work(predictor, ledger)
+    if ledger:  # fitting the tilt takes as long on an empty ledger, and is too brief to sample
+        scorer.gains(ledger)
+    scorer.world.synchronize()
+    return time.perf_counter() - began + sum(foretell_scoring(work, scorer.world, allowed))

@@ -19,7 +19,7 @@ from model.train.calibration import CalibrationPlan
 from model.train.caps import broken_caps
 from model.train.clock import Clock
 from model.train.exporting import idle_cores
-from model.train.forecast import foretell_scoring, foretell_steps
+from model.train.forecast import foretell_final, foretell_scoring, foretell_steps
 from model.train.loader import ShardLoader, TokenRing
 from model.train.loop import TrainingLoop
 from model.train.muon import all_gather, reduce_scatter
@@ -211,8 +211,8 @@ class Rehearsal:
         with self.part("scoring"):
             # A run has compiled its plain pass before it starts to time.
             plain, _ = foretell_scoring(scorer.plain_work(predictor), world, SCORING_SECONDS / 2)
-            final = foretell_scoring(scorer.final_work(predictor), world, SCORING_SECONDS)
-        passes = world.largest(plain, sum(final))
+            final = foretell_final(scorer, predictor, SCORING_SECONDS)
+        passes = world.largest(plain, final)
         found.eval_seconds = round(found.rehearsal_seconds["loading"] + sum(passes), 3)
 
     def judge(self) -> None:

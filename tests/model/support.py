@@ -207,6 +207,21 @@ BY_DOCUMENT = APART | {"eval.by_document": True, "eval.batch_tokens": 48}
 ADAPTING = BY_DOCUMENT | {"eval.ttt_rank": 4, "eval.ttt_rate": 0.05, "eval.ttt_chunk": 5}
 
 
+LEARNING = ADAPTING | {
+    **{"eval.ttt_adapters": "learned", "eval.ttt_rate": 0.002},
+    **{"eval.ttt_cache": True, "eval.ttt_late_chunk": 8},
+}
+
+
+PHASES = {
+    **{"eval.global_documents": 2, "eval.global_phases": 2},
+    **{"eval.global_rate": 0.1, "eval.global_tokens": 32},
+}
+
+
+CARRYING = LEARNING | PHASES | {"eval.fit_tilt": True, "eval.memory": 1.0}
+
+
 def documents(*lengths):
     """Over few tokens, so that contexts repeat."""
     return [np.append(BOS, 4 + random_tokens(n, seed=n).numpy() % 5) for n in lengths]

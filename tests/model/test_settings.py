@@ -19,8 +19,9 @@ from tests.commands import bese_lm
 from tests.model.support import TINY, tiny_config
 
 
-def test_the_bese_file_lists_every_setting_at_its_default():
-    assert read_config(CONFIG_FOLDER / "bese.toml") == flatten_config(Config())
+def test_the_bese_file_lists_every_setting_at_its_default_but_for_the_fitted_tilt():
+    expected = flatten_config(Config()) | {"eval.fit_tilt": True}
+    assert read_config(CONFIG_FOLDER / "bese.toml") == expected
 
 
 @pytest.mark.parametrize("path", sorted(CONFIG_FOLDER.glob("*.toml")), ids=lambda path: path.stem)

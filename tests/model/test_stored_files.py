@@ -24,6 +24,14 @@ def test_a_model_file_keeps_its_score_and_restores_its_compressed_file(name, bpb
     assert (tmp_path / "text").read_bytes() == text.read_bytes()
 
 
+@pytest.mark.slow
+def test_compressed_documents_of_version_2_come_back(tmp_path):
+    """Made with the fitted tilt, learned adapters, kept keys and global phases."""
+    stored, model = STORED.with_name("version2"), STORED / "adapting.bin"
+    bese_lm("decompress", model, stored / "documents.bz", "--out", tmp_path / "back").ok()
+    assert (tmp_path / "back").read_bytes() == (stored / "documents.jsonl").read_bytes()
+
+
 def test_a_checkpoint_resumes(tmp_path):
     prepare(bese.load("bese288"), [STORED / "text.txt"], [STORED / "val.txt"], tmp_path / "data")
     shutil.copy(STORED / "checkpoint.bin", tmp_path)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +12,9 @@ import torch
 import bese
 from bese.data.dataset import open_dataset
 from bese.errors import BeseError
-from model.evaluate.compression import Compressor
+from model.evaluate.compression import Compressor, json_lines
+from model.evaluate.ordered import predictions
 from model.evaluate.predictor import Predictor
-from model.evaluate.reader import Reader
 from model.evaluate.score import Scorer
 from model.export.modelfile import decode_model, stored_tokenizer
 from model.submit.check.findings import Finding, verdict
@@ -22,6 +23,7 @@ from model.train.demo import demo_documents
 from model.world import World
 
 SAMPLE_CHARACTERS = 1500
+SAMPLE_WORDS = (12, 30)  # after which a new document begins, so that the probe meets three
 PROBE_TOKENS = 320
 RESCORE_TOLERANCE = 0.002  # bpb; bf16 on a GPU and fp32 on a CPU round differently
 
@@ -52,16 +54,19 @@ class ModelChecks:
         self.blob, self.log, self.world = path.read_bytes(), log, world
         self.model = decode_model(self.blob, str(path))
         self.predictor = Predictor(self.model, self.world.device)
+        # So short a sample would never reach a global phase, so one follows its first document.
+        scoring = self.model.scoring
+        hastened = replace(scoring, global_documents=min(1, scoring.global_documents))
+        self.probed = replace(self.model, scoring=hastened)
         # A GPU's backward pass adds in no fixed order, which would look like seeing the future.
-        self.repeatable = Predictor(self.model, torch.device("cpu"))
-        self.sample = sample_text()
-        self.stream = bese.loads(self.model.tokenizer).encode_stream([self.sample])
+        self.repeatable = Predictor(self.probed, torch.device("cpu"))
+        words = sample_text().decode().split()
+        self.sample = [" ".join(words[a:b]) for a, b in pairwise([0, *SAMPLE_WORDS, None])]
+        self.stream = bese.loads(self.model.tokenizer).encode_stream(self.sample)
 
     def predictions(self, tokens: torch.Tensor) -> torch.Tensor:
         """After each of `tokens`, with the windows, tilts and adaptation of the final score."""
-        reader = Reader(self.repeatable, 1)
-        parts = [reader.read(tokens, span)[1][0] for span in reader.spans(tokens.shape[1])]
-        return torch.cat(parts).double()
+        return torch.cat([*predictions(self.repeatable, tokens, tokens.shape[1])], 1)[0].double()
 
     def window(self) -> torch.Tensor:
         return torch.from_numpy(self.stream[None, :PROBE_TOKENS].astype(np.int64))
@@ -91,12 +96,13 @@ class ModelChecks:
 
     def compression(self) -> Finding:
         compressor = Compressor(self.blob, "model.bin", self.world.device)
-        packed = compressor.compress(self.sample, "a sample", self.model.scoring)
+        compressor.model = self.probed
+        packed = compressor.compress(self.sample, "a sample", self.probed.scoring)
         restored = compressor.decompress(packed, "the compressed sample")
-        alone = World(self.world.device)
-        score = Scorer(self.stream, len(self.sample), alone).final(self.predictor)[1]
+        scorer = Scorer(self.stream, len("".join(self.sample)), World(self.world.device))
+        score = scorer.final(Predictor(self.probed, self.world.device))[1]
         implied = score.bpb * score.bytes / 8
-        faults = [] if restored == self.sample else ["the sample did not come back"]
+        faults = [] if restored == json_lines(self.sample) else ["the sample did not come back"]
         sizes = (
             f"{score.bytes:,} bytes became {len(packed):,}, where the score gives {implied:,.0f}"
         )

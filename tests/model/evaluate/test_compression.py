@@ -5,6 +5,7 @@ import zlib
 import pytest
 import torch
 
+from bese.data.documents import read_documents
 from model.evaluate import coder
 from model.evaluate.predictor import Predictor
 from tests.commands import bese_lm
@@ -36,6 +37,22 @@ def test_the_size_is_the_score_and_the_text_comes_back(run, tmp_path, size, flag
     assert (tmp_path / "back").read_bytes() == data
 
 
+def test_documents_compress_to_the_score_of_their_file(run, corpus, tmp_path):
+    val, flags = corpus / "val.jsonl", sets("eval.fit_tilt=true")
+    bese_lm(
+        "compress", run / "model.bin", val, "--as-documents", "--out", tmp_path / "z", *flags
+    ).ok()
+    score = bese_lm("eval", run, "--val", val, "--json", *flags).json()
+    implied = score["val_bpb"] * score["val_bytes"] / 8
+    assert implied < (tmp_path / "z").stat().st_size < 1.01 * implied + 64
+    decompress(run, tmp_path).ok()
+    (tmp_path / "back").rename(tmp_path / "back.jsonl")
+    assert [*read_documents([tmp_path / "back.jsonl"])] == [*read_documents([val])]
+    (tmp_path / "none.txt").touch()
+    empty = [tmp_path / "none.txt", "--as-documents", "--out", tmp_path / "none"]
+    bese_lm("compress", run / "model.bin", *empty).refused("none.txt", "no documents")
+
+
 @pytest.mark.parametrize("data", [b"", b"a", b"\xff\xfe\0\r\n", random.Random(0).randbytes(150)])
 def test_any_bytes_come_back(run, tmp_path, data):
     compress(run, tmp_path, data)
@@ -45,7 +62,7 @@ def test_any_bytes_come_back(run, tmp_path, data):
 
 @pytest.mark.parametrize(("length", "rows"), [(1, 64), (17, 3), (50, 2)])
 def test_any_layout_of_lanes_comes_back(run, tmp_path, monkeypatch, length, rows):
-    monkeypatch.setattr(coder.Lanes, "plan", lambda count, model: coder.Lanes(count, length, rows))
+    monkeypatch.setattr(coder.Lanes, "plan", lambda count, *_: coder.Lanes(count, length, rows))
     compress(run, tmp_path, TEXT[:333])
     decompress(run, tmp_path).ok()
     assert (tmp_path / "back").read_bytes() == TEXT[:333]

@@ -53,6 +53,16 @@ def test_each_target_of_each_document_is_scored_once(stride):
     assert nats(predictor, np.concatenate(parts)) == pytest.approx(expected, abs=1e-3)
 
 
+def test_the_pair_of_the_table_reaches_back_over_the_start_of_a_window():
+    predictor = random_predictor(BY_DOCUMENT | {"eval.stride": 16, "eval.tilt": 3.0})
+    stream = np.array([BOS, *[6] * 15, 9, 7])  # the table has the pair (6, 9)
+    stream[-1] = predictor.ngrams.followers(torch.tensor([[6, 9]]), 1)[0, 0, 1]
+    tokens = torch.from_numpy(stream)[None]
+    last = predictor.log_probs(predictor.logits(tokens[:, 16:17], 1), tokens[:, :17])
+    found = nats(predictor, stream) - nats(predictor, stream[:-1])
+    assert found == pytest.approx(-last[0, 0, stream[-1]].item(), abs=1e-4)
+
+
 @pytest.mark.slow
 def test_what_is_learned_stays_within_a_document():
     predictor, parts = random_predictor(EVERYTHING), documents(40, 7, 23, 31, 12)

@@ -206,7 +206,7 @@ def test_calibration_and_adapters_see_the_same_network(part):
     reader = Reader(predictor, 2)
     first, plain = next(reader.spans(16)), predictor.logits(tokens[:, :5], 5)
     torch.testing.assert_close(reader.read(tokens, first)[0], plain, atol=1e-4, rtol=1e-4)
-    assert all(up.any() for up in reader.adapters.ups)
+    assert all(up.any() for up in reader.weights(None))
 
 
 @pytest.mark.parametrize("skips", ["added", "gated", "dense"])

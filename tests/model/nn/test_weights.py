@@ -94,7 +94,7 @@ def test_a_single_matrix_is_trained_calibrated_stored_and_adapted(monkeypatch):
     assert "last" in rounding.plans
     assert (stored.weights["last"] - model.weights["last"]).norm() < 0.2 * before.norm()
     predictor = Predictor(stored, CPU)
-    assert Reader(predictor, 1).sites["last", 0] is not predictor.sites["last", 0]
+    assert ("last", 0) in Reader(predictor, 1).adapters.downs
 
 
 ONES = torch.ones(8)
@@ -129,7 +129,7 @@ def test_a_matrix_off_the_main_path_is_calibrated_and_adapted():
     torch.testing.assert_close(stored.weights["aside"][1], added["aside"][1], atol=0.02, rtol=0)
     reader = Reader(predictor, 4)
     reader.read(tokens, next(reader.spans(16)))
-    assert [bool(up.any()) for up in reader.adapters.ups[:3]] == [False, True, False]
+    assert [bool(up.any()) for up in reader.weights(None)[:3]] == [False, True, False]
 
 
 def not_causal(q, k, v, mask=None, is_causal=False, **options):

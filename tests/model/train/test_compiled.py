@@ -1,5 +1,6 @@
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -19,7 +20,10 @@ from tests.model.support import (
     CPU,
     EVERY_PART,
     FUSED,
+    LEARNING,
+    PHASES,
     ROOT,
+    documents,
     finish,
     metrics_of,
     random_predictor,
@@ -96,6 +100,17 @@ def test_compiled_scoring_is_one_graph_with_the_same_score(counter, monkeypatch,
     monkeypatch.setitem(WORTH_COMPILING, "cpu", 0)
     for _ in range(2):
         assert scorer.final(random_predictor(settings))[1].nats == pytest.approx(expected)
+    assert counter.frame_count == 1
+
+
+def test_cached_adapting_is_one_graph_for_all_rows_lengths_and_phases(counter, monkeypatch):
+    sizes = {"model.layers": 1, "model.loop_layers": 0, "model.seq_len": 64, "eval.stride": 32}
+    chunks = {"eval.ttt_chunk": 8, "eval.ttt_late_chunk": 16, "eval.batch_tokens": 192}
+    predictor = random_predictor(LEARNING | PHASES | sizes | chunks | {"eval.global_documents": 4})
+    scorer = Scorer(np.concatenate(documents(130, 99, 21, 43, 30, 35, 70)), 1, World(CPU))
+    expected = scorer.final(predictor)[1].nats
+    monkeypatch.setitem(WORTH_COMPILING, "cpu", 0)
+    assert scorer.final(predictor)[1].nats == pytest.approx(expected, rel=1e-3)
     assert counter.frame_count == 1
 
 

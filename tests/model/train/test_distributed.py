@@ -1,9 +1,19 @@
+import json
 from pathlib import Path
 
 import pytest
 
 from tests.commands import bese_lm
-from tests.model.support import ROOT, finish, free_port, metrics_of, result_of, sets, torchrun
+from tests.model.support import (
+    CARRYING,
+    ROOT,
+    finish,
+    free_port,
+    metrics_of,
+    result_of,
+    sets,
+    torchrun,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -83,6 +93,16 @@ Scorer.read = exhausted
     flags = ["check", packed, "--data", corpus / "shards"]
     output = finish(torchrun(2, patched_command(tmp_path, patch), *flags), status=1)
     assert "FAIL  score        the GPU is out of memory" in output
+
+
+def test_what_is_carried_between_documents_does_not_depend_on_the_ranks(run, corpus):
+    """Of three ranks, one has no document and no window of a global step."""
+    flags = ["eval", run, "--data", corpus / "shards", "--json"]
+    flags += sets(*(f"{key}={value}" for key, value in CARRYING.items() if key.startswith("eval.")))
+    alone, output = bese_lm(*flags).json(), finish(torchrun(3, "-m", "model.cli", *flags))
+    (shared,) = (json.loads(line) for line in output.splitlines() if line.startswith("{"))
+    assert shared == pytest.approx(alone, abs=1e-3)
+    assert alone["val_bpb"] < alone["no_tilt_val_bpb"] - 0.1
 
 
 def test_with_segments_one_two_and_three_ranks_give_the_same_loss(tiny, tmp_path):

@@ -11,14 +11,15 @@ import torch
 
 from bese.errors import BeseError
 from model.evaluate.predictor import Predictor
-from model.evaluate.score import Scorer
+from model.evaluate.score import Batch, Scorer
 from model.train import rehearsal
-from model.train.forecast import foretell_scoring
+from model.train.forecast import foretell_final, foretell_scoring
 from model.train.trainer import Trainer
 from model.world import World
 from tests.commands import bese_lm
 from tests.model.support import (
     ADAPTING,
+    CARRYING,
     CPU,
     documents,
     finish,
@@ -93,6 +94,28 @@ def test_a_few_very_long_documents_do_not_mislead_a_short_timing(costs):
     foretold = sum(foretell_scoring(scorer.final_work(predictor), scorer.world, whole / 10))
     assert foretold == pytest.approx(whole, rel=0.05)
     assert time.perf_counter() - began < 1.15 * whole
+
+
+@pytest.mark.slow
+def test_scoring_that_carries_things_between_documents_is_foretold(costs):
+    stream = np.concatenate(documents(150, *range(3, 30, 3)))
+    scorer, predictor = Scorer(stream, 1, World(CPU)), random_predictor(CARRYING)
+    began = time.perf_counter()
+    scorer.final(predictor)
+    whole = time.perf_counter() - began
+    assert foretell_final(scorer, predictor, whole) == pytest.approx(whole, rel=0.1)
+
+
+def test_a_graph_that_the_largest_piece_does_not_need_is_counted_once(monkeypatch):
+    now, compiling = [0.0], [100.0]
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+
+    def score(size):
+        now[0] += size + (compiling.pop() if size == 1 and compiling else 0)
+
+    sizes = [2, *[1] * 999]
+    found = foretell_scoring([Batch(lambda: score, sizes, sizes)], World(CPU), 10)
+    assert found == (1000, 100)
 
 
 @pytest.mark.slow
