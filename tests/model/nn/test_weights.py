@@ -175,7 +175,7 @@ def test_a_file_from_an_edited_network_is_refused(monkeypatch, tmp_path, name, e
 )
 def test_other_weights_or_settings_are_no_damage_even_without_a_probe(change, sign):
     archive = MODEL_FORMAT.unpack(encode_model(random_model(), 0.2, EXPORT), "file")
-    del archive.arrays["probe"]
+    del archive.arrays["probe"], archive.meta["decoded_crc32"]
     change(archive.meta, archive.arrays)
     blob = MODEL_FORMAT.pack(archive.meta, {n: (a, "raw") for n, a in archive.arrays.items()})
     with pytest.raises(OtherNetworkError, match=sign):
