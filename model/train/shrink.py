@@ -9,6 +9,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cache
+from itertools import count
 from string import ascii_letters
 
 PLAIN_DECORATORS = {"property", "staticmethod", "classmethod", "contextmanager", "cache"}
@@ -101,6 +102,21 @@ def rename_locals(function: ast.FunctionDef) -> None:
         parameter.arg = letters.get("self", "self")
 
 
+def rename_constants(tree: ast.Module) -> None:
+    """Those in capitals that are assigned at the top become a number after an underscore."""
+    nodes, names = [*ast.walk(tree)], names_in([tree])
+    fixed = {name for node in nodes for name in fixed_names(node)}
+    fixed |= {node.value for node in nodes if isinstance(node, ast.Constant)}
+    fixed |= {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+    assigned = (node for node in tree.body if isinstance(node, ast.Assign | ast.AnnAssign))
+    constants = [name for name in local_variables(assigned) if name.isupper() and name[1:]]
+    spelt = fixed | {name.id for name in names}
+    free = (short for number in count() if (short := f"_{number}") not in spelt)
+    numbers = dict(zip((name for name in constants if name not in fixed), free, strict=False))
+    for name in names:
+        name.id = numbers.get(name.id, name.id)
+
+
 def shorten_functions(owner: ast.Module | ast.ClassDef, handed_on: set[tuple[type, str]]) -> None:
     """Triton and torch's custom_op read the annotations of a function that they are handed."""
     reached_as = ast.Name if isinstance(owner, ast.Module) else ast.Attribute
@@ -154,7 +170,7 @@ class Respeller(ast.NodeTransformer):
 
 @cache
 def shrink(source: bytes, *without: str) -> bytes:
-    """No comments, docstrings or spare spaces, few annotations, and short local names.
+    """No comments, docstrings or spare spaces, few annotations, and short names where it is safe.
 
     `without` names definitions that the result will never use.
     """
@@ -165,4 +181,5 @@ def shrink(source: bytes, *without: str) -> bytes:
     shorten_functions(tree, {(type(n), last_name(n)) for n in loaded if n not in called})
     for name in without:
         leave_out(tree, name)
+    rename_constants(tree)
     return Respeller(source).text(tree).encode()

@@ -74,7 +74,8 @@ def test_a_compact_program_does_what_the_readable_one_does(tmp_path):
     compact, readable = (finish(start(tmp_path / name)) for name in NAMES)
     assert compact == readable == finish(start(STORED / "compact.txt"))
     code = unpack_script(make_compact(READABLE))[1]
-    assert not any(word in code for word in (b"docstring", b"doubled", b"first:", b"helper"))
+    gone = b"docstring", b"doubled", b"first:", b"helper", b"LIMIT"
+    assert not any(word in code for word in gone)
 
 
 def test_git_changes_no_byte_of_it(tmp_path):
