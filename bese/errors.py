@@ -1,5 +1,11 @@
 """The one exception that stands for a user's mistake, and errors put into words."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+# How torch, C++, the loader of libraries and the starter of threads say it.
+NO_MEMORY = "allocate memory", "bad_alloc", "failed to map segment", "can't start new thread"
+
 
 class BeseError(ValueError):
     """Bad input. The message names the file or setting, the cause and the fix."""
@@ -14,6 +20,23 @@ def cause_of(error: BeseError | OSError) -> str:
 
 def describe_error(error: BeseError | OSError) -> str:
     return f"error: {cause_of(error)}"
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    said = not isinstance(error, BeseError) and any(words in str(error) for words in NO_MEMORY)
+    return said or isinstance(error, MemoryError)
+
+
+@contextmanager
+def enough_cpu_memory(
+    remedy: str = "Use a smaller model or input, or allow it more",
+) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise BeseError(f"the process is out of CPU memory. {remedy}.") from None
+        raise
 
 
 def first_line(error: BaseException) -> str:

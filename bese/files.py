@@ -2,6 +2,9 @@
 
 import os
 import shutil
+import signal
+import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -68,10 +71,33 @@ def provisional_folder(path: Path) -> Iterator[None]:
 
 
 @contextmanager
+def tidy_on_signals() -> Iterator[None]:
+    """A SIGTERM or SIGHUP that would end the process does so after the block has cleaned up."""
+    may_handle = threading.current_thread() is threading.main_thread()
+    fatal = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) == signal.SIG_DFL]
+    got: list[int] = []
+
+    def leave(number: int, _: object) -> None:
+        got.append(number)
+        if len(got) == 1:  # a repeat must not cut the cleaning short
+            sys.exit(128 + number)
+
+    for number in fatal * may_handle:
+        signal.signal(number, leave)
+    try:
+        yield
+    finally:
+        for number in fatal * may_handle:
+            signal.signal(number, signal.SIG_DFL)
+        if got:
+            signal.raise_signal(got[0])
+
+
+@contextmanager
 def draft_folder(parent: Path, prefix: str) -> Iterator[Path]:
     """A new folder in `parent`. The block moves it, or its files, into place; the rest is lost."""
     draft = parent / f"{prefix}{os.urandom(6).hex()}"  # mkdtemp's folder would be private
-    with provisional_folder(draft):
+    with tidy_on_signals(), provisional_folder(draft):
         try:
             yield draft
         finally:

@@ -96,6 +96,8 @@ class ModelConfig(Section):
             f"even, and at most model.width / model.heads ({self.head_width})",
         )
         self.require(self.mlp_width > 0, "mlp_mult", "large enough for one hidden unit")
+        few = self.layers + len(self.repeated_layers()) <= 1024  # their weights go with the square
+        self.require(few or self.skips != "dense", "skips", "another with over 1024 passes")
 
     @property
     def head_width(self) -> int:

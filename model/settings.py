@@ -4,15 +4,15 @@ import difflib
 import json
 import os
 import re
-import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from bese.data.reading.records import note
 from bese.errors import BeseError
-from bese.text_files import read_text_file
+from bese.text_files import parse_toml, read_text_file
 from model.config import Config
 
 Settings = dict[str, Any]  # by dotted name, such as "train.seed"
@@ -83,8 +83,13 @@ def flatten_config(config: Config) -> Settings:
     }
 
 
+@cache
+def default_settings() -> Settings:
+    return flatten_config(Config())
+
+
 def default_of(key: str, source: str) -> Any:
-    defaults = flatten_config(Config())
+    defaults = default_settings()
     if key not in defaults:
         same_name = [known for known in defaults if known.endswith("." + key.split(".")[-1])]
         close = same_name or difflib.get_close_matches(key, defaults, 1)
@@ -148,8 +153,8 @@ def apply_settings(config: Config, settings: Mapping[str, Any]) -> Config:
 
 def parse_config(text: str, source: str) -> Settings:
     try:
-        tables = tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
+        tables = parse_toml(text)
+    except ValueError as error:
         raise BeseError(f"{source} is not valid TOML: {error}. Mend that line.") from None
     settings: Settings = {}
     for title, table in tables.items():

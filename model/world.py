@@ -6,7 +6,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from bese.errors import BeseError, cause_of
+from bese.errors import BeseError, cause_of, enough_cpu_memory
 
 Outcome = TypeVar("Outcome")
 
@@ -25,16 +25,40 @@ CPU_PASS_TOKENS = 4096
 @contextmanager
 def enough_memory(setting: str) -> Iterator[None]:
     try:
-        yield
+        with enough_cpu_memory(f"Lower {setting}, or the model's size"):
+            yield
     except torch.OutOfMemoryError:
         raise BeseError(f"the GPU is out of memory. Lower {setting}.") from None
+
+
+def rank_variable(name: str, low: int, high: int = 2**16, default: str = "") -> int:
+    """One of the environment variables that torchrun sets."""
+    text = os.environ.get(name, default)
+    with suppress(ValueError):
+        if low <= int(text) < high:
+            return int(text)
+    raise unusable_variable(name, f"a number from {low} to {high - 1}")
+
+
+def unusable_variable(name: str, wanted: str) -> BeseError:
+    found = repr(os.environ[name]) if name in os.environ else "not set"
+    return BeseError(
+        f"{name} is {found}. It must be {wanted}. Start ranks with torchrun, or unset WORLD_SIZE "
+        "and its kin to run alone."
+    )
+
+
+def local_place() -> tuple[int, int]:
+    """This rank's number on its machine, and how many ranks that has."""
+    rank = rank_variable("LOCAL_RANK", 0, default="0")
+    return rank, rank_variable("LOCAL_WORLD_SIZE", 1, default="1")
 
 
 def local_device() -> torch.device:
     if not torch.cuda.is_available():
         return torch.device("cpu")
-    index, count = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
-    if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > count:
+    (index, ranks), count = local_place(), torch.cuda.device_count()
+    if max(index + 1, ranks) > count:
         raise BeseError(f"this machine has {count} GPUs. Lower --nproc-per-node to {count}.")
     return torch.device("cuda", index)
 
@@ -121,17 +145,20 @@ def join_world() -> Iterator[World]:
     device = local_device()
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    size = int(os.environ.get("WORLD_SIZE", 1))
+    size = rank_variable("WORLD_SIZE", 1, default="1")
     if size == 1:
         yield World(device)
         return
+    rank = rank_variable("RANK", 0, size)
+    if not os.environ.get("MASTER_ADDR"):
+        raise unusable_variable("MASTER_ADDR", "the address of rank 0")
+    rank_variable("MASTER_PORT", 0)
+    local_rank, local_size = local_place()
     if device.type == "cuda":
         dist.init_process_group("nccl", device_id=device)
     else:
         dist.init_process_group("gloo")
-    local_rank = int(os.environ.get("LOCAL_RANK", 0))
-    local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    world = World(device, dist.get_rank(), size, local_rank, local_size)
+    world = World(device, rank, size, local_rank, local_size)
     world.host_group = dist.new_group(backend="gloo")
     try:
         yield world

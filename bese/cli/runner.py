@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from bese.errors import BeseError, describe_error
+from bese.errors import BeseError, describe_error, enough_cpu_memory
 
 LIST_OPTIONS = ("--train", "--val", "--corpus")
 
@@ -59,7 +59,8 @@ def spread_lists(arguments: Sequence[str]) -> list[str]:
 def run_app(app: typer.Typer, name: str, arguments: Sequence[str] | None = None) -> None:
     """Run a command line and exit with its status."""
     try:
-        app(spread_lists(sys.argv[1:] if arguments is None else arguments), prog_name=name)
+        with enough_cpu_memory():
+            app(spread_lists(sys.argv[1:] if arguments is None else arguments), prog_name=name)
     except BrokenPipeError:
         # The reader left, as `head` does. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -12,7 +12,7 @@ from typer import Argument, Option
 
 from bese.data.reading.inputs import STDIN, list_files
 from bese.errors import BeseError
-from bese.files import atomic_output
+from bese.files import atomic_output, tidy_on_signals
 
 DEFAULT_TOKENIZER = "bese288"
 
@@ -44,7 +44,7 @@ def refuse_overwriting(out: Path | None, inputs: list[str]) -> None:
 def whole_output(out: Path | None) -> Iterator[BinaryIO]:
     """Where a command's result goes. If the command fails, nothing of it appears."""
     if out is not None and out != STDIN:
-        with atomic_output(out) as file:
+        with tidy_on_signals(), atomic_output(out) as file:
             yield file
         return
     with tempfile.TemporaryFile() as draft:

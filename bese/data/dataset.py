@@ -144,7 +144,7 @@ def is_same_tokenizer(path: Path, blob: bytes, entry: dict[str, Any]) -> bool:
     refuse_lfs_pointer(content := path.read_bytes(), path)
     try:
         return json.loads(content) == json.loads(blob)
-    except ValueError:
+    except (ValueError, RecursionError):
         return False
 
 

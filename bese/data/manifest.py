@@ -2,17 +2,26 @@
 
 import hashlib
 import json
+from base64 import b64decode
 from pathlib import Path
 from typing import Any
 
 from bese.data.shards import SHARD_REMEDY
 from bese.errors import BeseError
-from bese.text_files import read_json_object, refuse_lfs_pointer
+from bese.text_files import conforms, read_json_object, refuse_lfs_pointer
 
 MANIFEST_NAME = "manifest.json"
 MANIFEST_FORMAT = "bese-shards"
 MANIFEST_VERSION = 1
 UNFINISHED_NAME = ".unfinished"
+SPLIT_FORM = {"shards": [{"name": str, "tokens": int, "documents": int}]}
+MANIFEST_FORM = {
+    "source": str,
+    "normalization": str,
+    "tokenizer": {"kind": str, "sha256": str, "base64": str, "bos_id": int, "token_bytes": [int]},
+    "train": SPLIT_FORM,
+    "val": SPLIT_FORM | {"lossless": bool, "text_sha256": str, "documents": int, "bytes": int},
+}
 
 
 def json_sha256(value: object) -> str:
@@ -22,6 +31,15 @@ def json_sha256(value: object) -> str:
 def framed_text(text: bytes) -> bytes:
     """A document as it enters the digest of the validation text."""
     return len(text).to_bytes(8, "little") + text
+
+
+def is_whole(manifest: dict[str, Any]) -> bool:
+    """Whether it has all that its readers take from it."""
+    if not conforms(manifest, MANIFEST_FORM):
+        return False
+    tokenizer, val = manifest["tokenizer"], manifest["val"]
+    same = hashlib.sha256(b64decode(tokenizer["base64"])).hexdigest() == tokenizer["sha256"]
+    return same and tokenizer["bos_id"] < len(tokenizer["token_bytes"]) and bool(val["shards"])
 
 
 def read_manifest(folder: Path) -> dict[str, Any] | None:
@@ -36,10 +54,11 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
         if manifest.get("format") != MANIFEST_FORMAT and "checksum" not in manifest:
             return None
         newer = manifest["version"] > MANIFEST_VERSION
+        intact = newer or (manifest.pop("checksum") == json_sha256(manifest) and is_whole(manifest))
     except (ValueError, KeyError, TypeError):
         raise damaged from None
     if newer:
         raise BeseError(f"{path} has format version {manifest['version']}. Upgrade bese.")
-    if manifest.pop("checksum", None) != json_sha256(manifest):
+    if not intact:
         raise damaged
     return manifest

@@ -8,7 +8,7 @@ from pathlib import Path
 from threading import Thread
 from typing import Any
 
-from bese.errors import BeseError, cause_of
+from bese.errors import BeseError, cause_of, enough_cpu_memory
 from bese.files import write_atomic
 from model.submit.runs.training import train_run
 from model.train.runlog import PrintMonitor
@@ -25,7 +25,8 @@ def train(request: dict[str, Any]) -> dict[str, Any]:
     out = Path(request["out"]) if "out" in request else None
     name, settings, resume = request.get("config"), request["settings"], request["resume"]
     try:
-        folder = train_run(name, settings, out, resume, [PrintMonitor()])
+        with enough_cpu_memory():
+            folder = train_run(name, settings, out, resume, [PrintMonitor()])
         return {"folder": str(folder.path), "result": json.loads(folder.saved_result().to_json())}
     except (BeseError, OSError) as error:
         return {"error": cause_of(error)}

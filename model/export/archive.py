@@ -10,20 +10,26 @@ import lzma
 import math
 import struct
 import zlib
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from bese.errors import BeseError
-from bese.text_files import refuse_lfs_pointer
+from bese.errors import BeseError, first_line, is_out_of_memory
+from bese.text_files import conforms, refuse_lfs_pointer, shallow
 from model.export.entropy import ans_decode, ans_encode
 from model.export.tokenizer_form import pack_tokenizer, unpack_tokenizer
 
 ARCHIVE_PREFIX = struct.Struct("<8sII")
 DIGEST_BYTES = 32
 MAX_HEADER_BYTES = 2**20
+# A coder can give any number of items from no input. So a file may declare only so many.
+FREE_ITEMS, ITEMS_PER_BYTE = 2**28, 64
+# What code raises when its input has other keys, types or shapes than it expects.
+MALFORMED = ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError
 
 # Weight codes hold no repeats worth finding and no useful context. The smallest dictionary
 # with no literal context packs them tighter than preset 6 does, and several times faster.
@@ -51,7 +57,18 @@ def pack_array(array: np.ndarray, codec: str) -> bytes:
     return lzma.compress(planes.tobytes(), **lzma_options(codec))
 
 
+def require_room(shapes: list[list[int]], file_bytes: int) -> None:
+    """Before anything of these shapes is decoded."""
+    if not conforms(shapes, [[int]]) or any(len(shape) > 32 for shape in shapes):
+        raise ValueError("a shape is not valid")
+    if (items := sum(map(math.prod, shapes))) > FREE_ITEMS + ITEMS_PER_BYTE * file_bytes:
+        raise ValueError(f"it declares {items:,} items in {file_bytes:,} bytes")
+    np.empty(items)  # with too little memory, this raises at once where the ANS coder would abort
+
+
 def unpack_array(stored: memoryview, codec: str, dtype: np.dtype, shape: list[int]) -> np.ndarray:
+    if dtype.kind not in "biuf":
+        raise ValueError("an array holds no numbers")
     if codec == "raw":
         return np.frombuffer(stored, dtype).reshape(shape).copy()
     if codec == "ans":
@@ -61,14 +78,14 @@ def unpack_array(stored: memoryview, codec: str, dtype: np.dtype, shape: list[in
     reader = (
         zlib.decompressobj() if codec == "zlib" else lzma.LZMADecompressor(**lzma_options(codec))
     )
-    planes = reader.decompress(stored, math.prod(shape) * dtype.itemsize)
+    planes = reader.decompress(stored, math.prod(shape) * dtype.itemsize or 1)
     joined = np.frombuffer(planes, np.uint8).reshape(dtype.itemsize, -1).T.tobytes()
     return np.frombuffer(joined, dtype).reshape(shape).copy()
 
 
 def read_header(stored: bytes | memoryview) -> dict[str, Any]:
     reader = lzma.LZMADecompressor(**lzma_options("text"))
-    return json.loads(reader.decompress(stored, MAX_HEADER_BYTES))
+    return shallow(json.loads, reader.decompress(stored, MAX_HEADER_BYTES))
 
 
 @dataclass(frozen=True)
@@ -124,16 +141,28 @@ class ArchiveFormat:
             raise BeseError(f"{source} is a {self.noun} of version {version}. Upgrade bese.")
         start = ARCHIVE_PREFIX.size + header_bytes
         arrays, sizes = {}, {}
-        try:
+        with self.reading(source):
             header = read_header(body[ARCHIVE_PREFIX.size : start])
+            require_room([entry[3] for entry in header["arrays"] if entry[1] != "raw"], len(blob))
             for name, codec, dtype, shape, size in header["arrays"]:
+                if not (conforms(name, str) and conforms(size, int)):
+                    raise ValueError("an array has no name or length")
                 stored = body[start : start + size]
                 arrays[name] = unpack_array(stored, codec, np.dtype(dtype), shape)
                 sizes[name] = size
                 start += size
             return Archive(header["meta"], arrays, sizes)
-        except (ValueError, KeyError, TypeError, lzma.LZMAError, zlib.error, struct.error) as error:
-            raise self.damaged(source, f"its contents are malformed ({error})") from error
+
+    @contextmanager
+    def reading(self, source: str) -> Iterator[None]:
+        """What goes wrong in the block is the fault of the file."""
+        try:
+            yield
+        except (*MALFORMED, lzma.LZMAError, zlib.error, struct.error) as error:
+            if isinstance(error, BeseError) or is_out_of_memory(error):
+                raise
+            cause = f"its contents are malformed ({first_line(error):.200})"
+            raise self.damaged(source, cause) from error
 
     def damaged(self, source: str, cause: str) -> BeseError:
         return BeseError(f"{source} is a damaged {self.noun}: {cause}. Use an intact copy.")

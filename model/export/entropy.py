@@ -59,7 +59,8 @@ def ans_decode(stored: memoryview, shape: list[int]) -> np.ndarray:
     codes = np.zeros(shape, np.int8).reshape(-1, shape[-1])
     groups, bins, side_bytes = ANS_PREFIX.unpack_from(stored)
     start = ANS_PREFIX.size + side_bytes
-    side = np.frombuffer(lzma.decompress(stored[ANS_PREFIX.size : start], **SIDE_LZMA), np.uint8)
+    reader, most = lzma.LZMADecompressor(**SIDE_LZMA), len(codes) + bins * groups
+    side = np.frombuffer(reader.decompress(stored[ANS_PREFIX.size : start], most), np.uint8)
     classes, histograms = side[: len(codes)], side[len(codes) :].reshape(bins, groups).T
     coder = stream.stack.AnsCoder(np.frombuffer(bytes(stored[start:]), "<u4").astype(np.uint32))
     for group, model in enumerate(ans_models(histograms)):

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from bese.errors import BeseError
+from bese.text_files import conforms
 from model.config import EvalConfig, ExportConfig, ModelConfig
-from model.export.archive import Archive, ArchiveFormat
+from model.export.archive import MALFORMED, Archive, ArchiveFormat
 from model.export.rounding import (
     STREAM,
     Arrays,
@@ -29,6 +30,7 @@ from model.nn.weights import Declarations
 # Version 1 has no probe, and version 2 no checksum of the decoded arrays.
 MODEL_FORMAT = ArchiveFormat("model file", b"BESEMODL", 3)
 PROBE_TOLERANCE = 1e-5  # the probe is stored as fp32
+META_FORM = {"model": dict, "eval": dict, "steps": dict, "recurrent": bool}
 
 
 class OtherNetworkError(BeseError):
@@ -98,6 +100,8 @@ def draft_model(
 def open_model(blob: bytes, source: str) -> Archive:
     """With every weight's codes as an array, whatever network and rounding made them."""
     archive = MODEL_FORMAT.unpack(blob, source)
+    if not (conforms(archive.meta, META_FORM) and "tokenizer" in archive.arrays):
+        raise MODEL_FORMAT.damaged(source, "it lacks its settings or its tokenizer")
     try:
         if STREAM in archive.arrays:
             open_stream(archive)
@@ -105,7 +109,7 @@ def open_model(blob: bytes, source: str) -> Archive:
         if archive.meta.get("decoded_crc32", found) == found:
             return archive
         sign = "the codes miss their checksum"
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+    except MALFORMED as error:
         sign = str(error)
     raise BeseError(
         f"{source} does not decode to what was stored ({sign}). Either it was edited, or the "
@@ -127,8 +131,9 @@ def encode_model(
 def decode_model(blob: bytes, source: str, architecture: Architecture = GPT) -> TrainedModel:
     archive = open_model(blob, source)
     model, stored = unpack_model(archive, source, architecture), archive.arrays.get("probe")
-    if stored is not None and not model.gives(stored):
-        raise OtherNetworkError(source, "the same weights give other logits")
+    with MODEL_FORMAT.reading(source):
+        if stored is not None and not model.gives(stored):
+            raise OtherNetworkError(source, "the same weights give other logits")
     return model
 
 
@@ -141,6 +146,7 @@ def matching_declarations(
         for name in archive.meta[section.title].keys() - {item.name for item in fields(section)}:
             raise other(f"it has a setting {section.title}.{name}")
     try:
+        EvalConfig(**archive.meta["eval"])
         declared = declarations(architecture, ModelConfig(**archive.meta["model"]))
     except BeseError as error:
         raise other(str(error).removesuffix(".")) from error
@@ -155,7 +161,7 @@ def matching_declarations(
 
 def unpack_model(archive: Archive, source: str, architecture: Architecture) -> TrainedModel:
     meta, arrays = archive.meta, archive.arrays
-    try:
+    with MODEL_FORMAT.reading(source):
         declared = matching_declarations(archive, source, architecture)
         weights = {name: restored_weight(archive, name) for name in declared}
         after_token, gaps, after_pair = (
@@ -163,10 +169,13 @@ def unpack_model(archive: Archive, source: str, architecture: Architecture) -> T
             for part in ("after_token", "pair_gaps", "after_pair")
         )
         ngrams = NgramTable(after_token, gaps.cumsum(0), after_pair)
-        settings = ModelConfig(**meta["model"]), EvalConfig(**meta["eval"]), meta["recurrent"]
-        return TrainedModel(*settings, weights, ngrams, arrays["tokenizer"].tobytes(), architecture)
-    except (AttributeError, KeyError, TypeError, RuntimeError) as error:
-        raise MODEL_FORMAT.damaged(source, f"its parts do not fit together ({error})") from error
+    config, scoring = ModelConfig(**meta["model"]), EvalConfig(**meta["eval"])
+    fits = config.bos_id < config.vocab_size and scoring.stride <= config.seq_len
+    finite = all(weight.isfinite().all() for weight in weights.values())
+    if not (fits and finite and ngrams.fits(config.vocab_size)):
+        raise MODEL_FORMAT.damaged(source, "its parts do not fit together")
+    parts = meta["recurrent"], weights, ngrams, arrays["tokenizer"].tobytes(), architecture
+    return TrainedModel(config, scoring, *parts)
 
 
 def read_model(path: Path) -> TrainedModel:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from model.config import ExportConfig
-from model.export.archive import Archive
+from model.export.archive import Archive, require_room
 from model.export.gptq import CalibratedRounding, Calibration
 from model.export.grid import grid_scales
 from model.export.quantize import quantize_rows, row_scales
@@ -80,6 +80,7 @@ def round_weights(
 def open_stream(archive: Archive) -> None:
     """Puts the arrays that the trellis stream holds in its place."""
     listed = archive.meta["trellis"]
+    require_room([shape for shape, _, _ in listed.values()], archive.stored_bytes[STREAM])
     tilings = {n: Tiling(*[1, *shape][-3:], *tiles) for n, (shape, tiles, _) in listed.items()}
     rounded = read_codes(archive.arrays.pop(STREAM).tobytes(), tilings)
     archive.arrays.update(trellis_arrays(rounded, {name: listed[name][0] for name in listed}))

@@ -11,6 +11,7 @@ from functools import lru_cache
 
 import numpy as np
 
+MOST_TOKENIZER_BYTES = 2**24
 STREAM_FILTERS = [{"id": lzma.FILTER_LZMA2, "lc": 3, "pb": 0, "dict_size": 2**22}]
 MERGES_KEY = b'"merges":[['
 SPACE_MARK = "\u2581".encode()
@@ -97,7 +98,7 @@ def pack_tokenizer(file: bytes) -> bytes:
 def unpack_tokenizer(stored: bytes, size: int) -> bytes:
     """Raises ValueError or LZMAError unless `stored` gives `size` bytes."""
     streams: list[bytes] = []
-    while stored and len(streams) < max(JOINS):
+    while stored and len(streams) < max(JOINS) and size <= MOST_TOKENIZER_BYTES:
         reader = lzma.LZMADecompressor(lzma.FORMAT_RAW, filters=STREAM_FILTERS)
         streams.append(reader.decompress(stored, max(size, 0) + 1))
         stored = reader.unused_data

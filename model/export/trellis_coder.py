@@ -14,7 +14,6 @@ from model.export.viterbi import Trellis
 from model.export.waves import Tiling, from_waves, in_waves, side_by_side
 
 CLASSES = 48  # a quarter of an octave apart. One more is for filler.
-MOST_WEIGHTS = 2**30
 
 
 @dataclass(frozen=True)
@@ -75,8 +74,6 @@ def write_codes(rounded: Rounded) -> tuple[bytes, dict[str, int]]:
 
 
 def read_codes(stored: bytes, tilings: dict[str, Tiling]) -> Rounded:
-    if sum(tiling.size for tiling in tilings.values()) > MOST_WEIGHTS:
-        raise ValueError(f"it declares over {MOST_WEIGHTS:,} weights")
     stream, grids = Stream(stored), {}
 
     def read_side(*shape: int) -> Side:

@@ -20,6 +20,14 @@ class NgramTable:
         none = torch.zeros(0, dtype=torch.int64)
         return NgramTable(torch.full((vocab_size,), NO_FOLLOWER), none, none)
 
+    def fits(self, vocab_size: int) -> bool:
+        """Whether a table that was read from a file is one for this vocabulary."""
+        found = [(part.dtype, *part.shape) for part in vars(self).values()]
+        if found != [(torch.int64, n) for n in (vocab_size, *[self.pairs.numel()] * 2)]:
+            return False
+        followers = torch.cat([self.after_token, self.after_pair])
+        return torch.equal(followers, followers.clamp(NO_FOLLOWER, vocab_size - 1))
+
     def to(self, device: torch.device) -> "NgramTable":
         return NgramTable(*(part.to(device) for part in vars(self).values()))
 

@@ -3,11 +3,11 @@
 import ast
 import hashlib
 import re
-import tomllib
 from contextlib import suppress
 from pathlib import Path
 
 from bese.errors import BeseError
+from bese.text_files import parse_toml
 from model.config import Config
 from model.settings import Settings, apply_settings, flatten_config, format_config, format_setting
 from model.submit.bundle import bundle
@@ -69,9 +69,9 @@ def script_with(script: bytes, settings: Settings) -> bytes | None:
 def stated_settings(text: str, source: Path, of_one_run: bool = False) -> Settings:
     """Unchecked, since an edited script may have settings and values that this package lacks."""
     try:
-        tables = tomllib.loads(text).items()
+        tables = parse_toml(text).items()
         stated = {f"{title}.{key}": v for title, table in tables for key, v in table.items()}
-    except (tomllib.TOMLDecodeError, AttributeError) as error:
+    except (ValueError, AttributeError) as error:
         raise BeseError(f"{source} holds no valid config: {error}. Restore it.") from None
     settings = flatten_config(Config()) | stated  # one that is newer takes its default
     return {key: value for key, value in settings.items() if of_one_run or key not in OF_ONE_RUN}
@@ -79,7 +79,7 @@ def stated_settings(text: str, source: Path, of_one_run: bool = False) -> Settin
 
 def script_settings(script: Path) -> Settings:
     """Read without running the script."""
-    with suppress(SyntaxError, ValueError):
+    with suppress(SyntaxError, ValueError, RecursionError, MemoryError):  # the last two by depth
         for node in ast.parse(script.read_bytes()).body:
             match node:
                 case ast.Assign(targets=[ast.Name("CONFIG")], value=ast.Constant(str(text))):

@@ -1,14 +1,15 @@
 """All that a run needs to go on as if it had never stopped."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 
 import torch
 from torch import Tensor
 
+from bese.text_files import conforms
 from model.export.archive import ArchiveFormat
 from model.export.gptq import Calibration
 from model.nn.ngram import NgramTable
-from model.train.schedule import Position
+from model.train.schedule import WHOLE_CONTEXT, Position
 
 CHECKPOINT_FORMAT = ArchiveFormat("checkpoint", b"BESECKPT", 2)  # version 1 has no context
 
@@ -29,11 +30,19 @@ class Checkpoint:
         return CHECKPOINT_FORMAT.pack(meta, arrays)
 
 
+def is_reachable(at: Position) -> bool:
+    typed = conforms(vars(at), {part.name: part.type for part in fields(at)})
+    return typed and at.grown_at < at.step and at.progress <= 1 and 0 < at.context <= WHOLE_CONTEXT
+
+
 def decode_checkpoint(blob: bytes, source: str) -> Checkpoint:
     archive = CHECKPOINT_FORMAT.unpack(blob, source)
-    state = {name: torch.from_numpy(array) for name, array in archive.arrays.items()}
-    table = NgramTable(*(state.pop(f"ngram.{n}") for n in ("after_token", "pairs", "after_pair")))
+    with CHECKPOINT_FORMAT.reading(source):
+        state = {name: torch.from_numpy(array) for name, array in archive.arrays.items()}
+        table = NgramTable(*(state.pop(f"ngram.{part.name}") for part in fields(NgramTable)))
+        at, fingerprint = Position(**archive.meta["position"]), archive.meta["data_fingerprint"]
+        if not (is_reachable(at) and table.fits(len(table.after_token))):
+            raise ValueError("its position or n-gram table is impossible")
     measured = [name for name in state if name.startswith("calibration.")]
     calibration = {name.removeprefix("calibration."): state.pop(name) for name in measured}
-    position = Position(**archive.meta["position"])
-    return Checkpoint(position, archive.meta["data_fingerprint"], state, table, calibration)
+    return Checkpoint(at, fingerprint, state, table, calibration)

@@ -7,14 +7,14 @@ import os
 import re
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from bese.errors import BeseError
 from bese.files import write_atomic
-from bese.text_files import read_json_object, read_text_file
+from bese.text_files import conforms, decode_text, read_json_object, shallow
 from model.config import Config
 from model.settings import (
     apply_settings,
@@ -73,6 +73,9 @@ class RunFolder:
         self.model = self.path / "model.bin"
         self.result = self.path / "result.json"
 
+    def files(self) -> list[Path]:
+        return [path for path in vars(self).values() if path != self.path]
+
     def saved_config(self) -> Config:
         return apply_settings(Config(), read_config(self.config))
 
@@ -106,23 +109,28 @@ class RunFolder:
         digest = hashlib.sha256(self.model.read_bytes()).hexdigest()
         return digest == self.saved_result().model_sha256
 
-    def saved_metrics(self) -> list[dict[str, Any]]:
-        """A last row that a kill cut short is left out."""
-        text = read_text_file(self.metrics) if self.metrics.exists() else ""
-        try:
-            return [json.loads(line) for line in text.split("\n")[:-1] if line.strip()]
-        except ValueError as error:
-            raise BeseError(f"{self.metrics} is damaged: {error}. Use an intact copy.") from None
+    def saved_metrics(self, skip_torn: bool = False) -> list[dict[str, Any]]:
+        """A last row that a kill cut short is left out. With `skip_torn`, any such row is."""
+        text = decode_text(self.metrics.read_bytes(), "replace") if self.metrics.exists() else ""
+        rows = []
+        for number, line in enumerate(text.split("\n")[:-1], 1):
+            with suppress(ValueError):
+                if conforms(row := shallow(json.loads, line), {"step": int}):
+                    rows.append(row)
+                    continue
+            if line.strip() and not skip_torn:
+                raise BeseError(f"{self.metrics} is damaged at line {number}. Delete that line.")
+        return rows
 
     def logged(self, key: str) -> list[str]:
         return logged_values(self.log.read_text(encoding="utf-8", errors="replace"), key)
 
     def saved_starts(self) -> list[Start]:
         if self.starts.exists():
-            try:
-                return [Start(**each) for each in read_json_object(self.starts)["starts"]]
-            except (KeyError, TypeError):
-                raise BeseError(f"{self.starts} is damaged. Delete it.") from None
+            starts: Any = read_json_object(self.starts).get("starts")
+            if not conforms(starts, [{"hardware": str, "sources_sha256": str}]):
+                raise BeseError(f"{self.starts} is damaged. Delete it.")
+            return [Start(each["hardware"], each["sources_sha256"]) for each in starts]
         if not self.log.exists():
             return []
         kinds, codes = self.logged("hardware"), self.logged("sources_sha256")  # as in version 1
@@ -155,7 +163,7 @@ class RunFolder:
         """Refuse a folder that holds anything but this very run. True if the run is finished."""
         if self.path.exists() and not self.path.is_dir():
             raise BeseError(f"{self.path} is a file. Give --out a folder.")
-        files = [path for path in vars(self).values() if path != self.path and path.exists()]
+        files = [path for path in self.files() if path.exists()]
         if not files:
             return False
         if not self.config.exists():
@@ -191,25 +199,43 @@ class RunFolder:
             )
 
     @contextmanager
-    def claim(self, config: Config, script: bytes, step: int, resume: bool) -> Iterator[None]:
-        """Hold the folder for this process, and drop the metrics of steps that will be redone."""
+    def locked(self) -> Iterator[None]:
+        """Hold the folder for this process, and clear the half-written files of a killed one."""
         self.path.mkdir(parents=True, exist_ok=True)
         lock = os.open(self.path, os.O_RDONLY)
         try:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                taken = (self.result.exists() and not step) or (self.config.exists() and not resume)
-            except OSError as error:  # some network file systems have no locks
-                taken = isinstance(error, BlockingIOError)
-            if taken:
-                raise BeseError(f"another run is using {self.path}. Choose another --out.")
-            kept = [json.dumps(row) + "\n" for row in self.saved_metrics() if row["step"] <= step]
-            self.result.unlink(missing_ok=True)
-            if not step:  # nothing of an earlier start is left in this run
-                self.log.unlink(missing_ok=True)
-            write_atomic(self.config, format_config(config))
-            write_atomic(self.script, script)
-            write_atomic(self.metrics, "".join(kept))
+            except BlockingIOError:
+                raise BeseError(
+                    f"another run is using {self.path}. Choose another --out."
+                ) from None
+            except OSError:  # some network file systems have no locks
+                pass
+            for draft in self.drafts():
+                draft.unlink()
             yield
         finally:
             os.close(lock)
+
+    def drafts(self) -> list[Path]:
+        return [each for path in self.files() for each in self.path.glob(f".{path.name}.*.part")]
+
+    def tidy(self) -> None:
+        """Of a finished run, which may be read-only, or still be writing its weights."""
+        if self.drafts():
+            with suppress(BeseError, OSError), self.locked():
+                pass
+
+    def begin(self, config: Config, script: bytes, step: int) -> None:
+        """Drop the metrics of steps that will be redone, and lines that a kill tore."""
+        rows = self.saved_metrics(skip_torn=True)
+        log = self.log.read_bytes() if self.log.is_file() else b""
+        self.result.unlink(missing_ok=True)
+        if not step:  # nothing of an earlier start is left in this run
+            self.log.unlink(missing_ok=True)
+        elif log:
+            os.truncate(self.log, log.rfind(b"\n") + 1)
+        write_atomic(self.config, format_config(config))
+        write_atomic(self.script, script)
+        write_atomic(self.metrics, "".join(json.dumps(r) + "\n" for r in rows if r["step"] <= step))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from bese.data.dataset import Dataset
@@ -13,7 +14,7 @@ from model.export.modelfile import TrainedModel, read_model
 from model.export.rounding import Rounding, prepare_rounding
 from model.nn.gpt import GPT
 from model.nn.network import declarations
-from model.train.checkpoint import Checkpoint, decode_checkpoint
+from model.train.checkpoint import CHECKPOINT_FORMAT, Checkpoint, decode_checkpoint
 from model.train.folder import RunFolder, Start
 from model.train.optimizers import named_after
 from model.train.schedule import Position
@@ -28,7 +29,9 @@ class Trained:
     starts: list[Start]
 
     def rounding(self, method: str) -> Rounding:
-        return prepare_rounding(method, self.model.weights, self.model.declared, self.calibration)
+        model = self.model
+        with CHECKPOINT_FORMAT.reading("the calibration's file"):
+            return prepare_rounding(method, model.weights, model.declared, self.calibration)
 
     def is_calibrated(self, method: str) -> bool:
         needed = {"gptq": "tokens", "trellis": ".gradients"}.get(method)
@@ -50,7 +53,23 @@ def misfit(weights: dict[str, Tensor], config: Config) -> str:
     for name, weight in declared.items():
         if weights[name].shape != weight.shape:
             return f"its {name} has the shape {(*weights[name].shape,)}, not {(*weight.shape,)}"
+        if weights[name].dtype != torch.float32:
+            return f"its {name} is not fp32"
     return ""
+
+
+def require_fit(kept: Checkpoint, config: Config, path: Path) -> None:
+    """Of the n-gram table and the calibration, once the weights are known to fit."""
+    shapes: dict[str, tuple[int, ...]] = {"tokens": ()}
+    for name, weight in declarations(GPT, config.model).items():
+        if len(weight.shape) > 1:
+            *bank, rows, columns = weight.shape
+            ends = (rows,), (rows,), (rows, rows), (columns, columns)
+            kinds = zip(("lookups", "outputs", "gradients", "inputs"), ends, strict=True)
+            shapes |= {f"{name}.{kind}": (*bank, *end) for kind, end in kinds}
+    calibrated = all(shapes.get(name) == sums.shape for name, sums in kept.calibration.items())
+    if not (calibrated and kept.ngrams.fits(config.model.vocab_size)):
+        raise CHECKPOINT_FORMAT.damaged(str(path), "its parts do not fit together")
 
 
 def read_kept(folder: RunFolder, config: Config, data: Dataset) -> Trained:
@@ -67,6 +86,7 @@ def read_kept(folder: RunFolder, config: Config, data: Dataset) -> Trained:
     if sign or not (probe is None or model.gives(probe.numpy())):
         sign = sign or "the same weights give other logits"
         raise BeseError(f"{path} is of another network: {sign}. Use the code that trained it.")
+    require_fit(kept, config, path)
     return Trained(model, kept.calibration, at.step, at.seconds, folder.saved_starts())
 
 
@@ -99,7 +119,7 @@ def start_weights(config: Config, data: Dataset) -> dict[str, Tensor]:
     return weights
 
 
-def require_start(config: Config, data: Dataset, folder: RunFolder) -> None:
+def require_start(config: Config, data: Dataset, folder: RunFolder) -> dict[str, Tensor]:
     """A run that has weights of its own no longer needs those that it started from."""
-    if config.train.init_from and not folder.has_weights():
-        start_weights(config, data)
+    needed = config.train.init_from and not folder.has_weights()
+    return start_weights(config, data) if needed else {}

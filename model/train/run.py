@@ -2,9 +2,11 @@
 
 import hashlib
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
+
+from torch import Tensor
 
 from bese.data.dataset import Dataset
 from model.config import Config
@@ -18,7 +20,7 @@ from model.train.runlog import Monitor, RunLog
 from model.train.scoring import Scores, score_stage, score_unrounded
 from model.train.setup import Setup, set_up
 from model.train.startup import verify_shards
-from model.train.training import train_stage
+from model.train.training import FinishedMeanwhileError, train_stage
 from model.world import World
 
 
@@ -41,24 +43,30 @@ class Run:
         self.config, self.data, self.script, self.readable = config, data, script, readable
         self.folder, self.world = folder, world
         self.log = RunLog(config, folder, [] if world.rank else monitors, data.lossless)
+        self.start: dict[str, Tensor] = {}
 
     def admit(self, resume: bool) -> bool:
         """Refuse a wrong folder or a damaged shard. True if the folder holds this run, finished."""
         config, data, world = self.config, self.data, self.world
         finished = world.on_first(lambda: self.folder.admit(config, data.fingerprint, resume))
         if not finished:
-            world.on_first(lambda: require_start(config, data, self.folder))
+            self.start = world.on_first(lambda: require_start(config, data, self.folder))
             world.on_all(lambda: verify_shards(data, world))
         return finished
 
     def set_up(self) -> Setup:
         setup = set_up(self.config, self.data, self.script, self.world, self.log)
-        return replace(setup, readable=self.readable)
+        return replace(setup, readable=self.readable, start=self.start)
 
     def execute(self, resume: bool) -> None:
-        if self.admit(resume):
-            self.log.line(f"{self.folder.path} holds this run, finished. Nothing to do.")
-            return
+        if not self.admit(resume):
+            with suppress(FinishedMeanwhileError):
+                self.run_stages(resume)
+                return
+        self.world.on_first(self.folder.tidy)
+        self.log.line(f"{self.folder.path} holds this run, finished. Nothing to do.")
+
+    def run_stages(self, resume: bool) -> None:
         setup = self.set_up()
         with ExitStack() as held:
             held.callback(self.log.close)

@@ -2,7 +2,7 @@
 
 import json
 import platform
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -38,6 +38,7 @@ class Setup:
     compiled: bool
     hardware: str
     readable: bytes = b""  # what a compact script was made from
+    start: dict[str, torch.Tensor] = field(default_factory=dict)  # of `train.init_from`
 
     def predictor(self, model: TrainedModel) -> Predictor:
         return Predictor(model, self.world.device, self.selection.for_scoring)

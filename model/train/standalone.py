@@ -5,7 +5,7 @@ import hashlib
 import sys
 from pathlib import Path
 
-from bese.errors import BeseError, describe_error
+from bese.errors import BeseError, describe_error, enough_cpu_memory
 from model.config import Config, DataConfig
 from model.evaluate.predictor import Predictor
 from model.evaluate.score import Scorer
@@ -45,7 +45,7 @@ def run_script(script: Path, config_text: str, tokenizer_sha256: str) -> None:
         parser.error("--score takes its settings from the model file. Give it only --data.")
     forgive_lost_output()
     try:
-        with join_world() as world:
+        with enough_cpu_memory(), join_world() as world:
             settings = parse_config(config_text, script.name)
             settings |= user_settings(flags.seed, flags.data, flags.set, flags.init_from)
             asked = apply_settings(Config(), settings)

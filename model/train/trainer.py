@@ -75,6 +75,9 @@ class Trainer:
             share = self.pass_loss(part, phase) / self.config.batch_tokens
             share.backward()
             loss += share.detach()
+        return self.move(loss, phase, number)
+
+    def move(self, loss: Tensor, phase: Phase, number: int) -> Tensor:
         with torch.no_grad():
             for weight in self.weights.values():
                 if weight.grad is None:  # this rank had no rows
@@ -98,12 +101,12 @@ class Trainer:
         }
 
     def fits(self, state: dict[str, Tensor]) -> bool:
-        """Whether `state` is of this network and these optimisers."""
-        shapes = {name: tensor.shape for name, tensor in named_after("weight", state).items()}
-        kinds = {name.partition(".")[0] for name in state} - {"weight", "average"}
-        own = {name: weight.shape for name, weight in self.weights.items()}
-        stateful = {kind for kind, optimizer in self.optimizers.items() if optimizer.state()}
-        return shapes == own and stateful <= kinds <= self.optimizers.keys()
+        """Whether `state` is of this network and these optimisers. Restore it afterwards."""
+        # An optimiser makes its buffers in its first step, and a fused one trusts their sizes.
+        self.move(torch.zeros((), device=self.world.device), Phase(0.0, 0.9, False, False), 1)
+        own, found = ({n: (t.shape, t.dtype) for n, t in s.items()} for s in (self.state(), state))
+        more = {name.partition(".")[0] for name in found.keys() - own.keys()}
+        return own.items() <= found.items() and more <= self.optimizers.keys()
 
     def restore(self, state: dict[str, Tensor]) -> None:
         for kind, tensors in (("weight", self.weights), ("average", self.average)):

@@ -14,11 +14,11 @@ from model.export.gptq import Calibration
 from model.export.modelfile import TrainedModel
 from model.nn.ngram import NgramTable
 from model.train.calibration import CalibrationPlan
-from model.train.checkpoint import Checkpoint, decode_checkpoint
+from model.train.checkpoint import CHECKPOINT_FORMAT, Checkpoint, decode_checkpoint
 from model.train.clock import Clock
 from model.train.folder import Start
 from model.train.identity import sources_digest
-from model.train.kept import Trained, read_kept, start_weights
+from model.train.kept import Trained, read_kept, require_fit
 from model.train.loader import ShardLoader, TokenRing
 from model.train.loop import TrainingLoop, warm_up
 from model.train.ngrams import count_ngrams
@@ -32,12 +32,16 @@ from model.world import enough_memory
 SIDE_WORK_SHARE = 0.05  # of the clock, at most, for counting n-grams and again for calibrating
 
 
+class FinishedMeanwhileError(Exception):
+    """Another process has finished the run since this one first looked. Raised on all ranks."""
+
+
 def train_stage(setup: Setup, resume: bool, held: ExitStack) -> Trained:
     """`held` gets the claim on the run's folder, which must outlast this stage."""
     folder, world = setup.keeper.folder, setup.world
     if resume and world.on_first(lambda: folder.weights.exists() > folder.checkpoint.exists()):
         kept = world.on_first(lambda: read_kept(folder, setup.config, setup.data))
-        starts = world.on_first(lambda: open_folder(setup, kept.steps, resume, held))
+        starts = claim_folder(setup, kept.steps, resume, held)
         setup.log.line(f"redone: export and scoring, from {folder.weights.name}, with no training")
         return replace(kept, starts=starts)
     with enough_memory("train.micro_batch_tokens"):
@@ -51,10 +55,20 @@ def train_stage(setup: Setup, resume: bool, held: ExitStack) -> Trained:
     return training.so_far()
 
 
+def claim_folder(setup: Setup, step: int, resume: bool, held: ExitStack) -> list[Start]:
+    if starts := setup.world.on_first(lambda: open_folder(setup, step, resume, held)):
+        return starts
+    raise FinishedMeanwhileError
+
+
 def open_folder(setup: Setup, step: int, resume: bool, held: ExitStack) -> list[Start]:
     script, folder, log = setup.script, setup.keeper.folder, setup.log
     start = Start(setup.hardware, sources_digest(script))  # a resumed run may change settings
-    held.enter_context(folder.claim(setup.config, script, step, resume))
+    held.enter_context(folder.locked())
+    finished = folder.admit(setup.config, setup.data.fingerprint, resume)  # now that it is ours
+    if finished or (folder.result.exists() and not step):
+        return []
+    folder.begin(setup.config, script, step)
     folder.keep_readable(setup.readable)
     starts = folder.add_start(start, first=not step)
     log.start()
@@ -80,17 +94,17 @@ class Training:
     def learn(self, resume: bool, held: ExitStack) -> None:
         config, world = self.config, self.world
         restored = resume and self.restore()
-        claim = partial(open_folder, self.setup, self.position.step, resume, held)
+        claim = partial(claim_folder, self.setup, self.position.step, resume, held)
         if self.position.progress == 1:  # only export and scoring are left
-            self.starts = world.on_first(claim)
+            self.starts = claim()
             return
-        if config.train.init_from and not restored:
+        if self.setup.start and not restored:
             self.start_from_other_run()
         at, schedule = self.position, Schedule(config.train)
         loader = ShardLoader(TokenRing(self.data.train), config, world)
         plan = CalibrationPlan(config, self.trainer.model, loader, world)
         start_clock = self.prepare_clock(loader, schedule, plan, must_fit=not restored)
-        self.starts = world.on_first(claim)
+        self.starts = claim()
         signals: list[int] = []  # collected, so that the ranks stop together between two steps
         with on_stop_signals(signals.append):
             clock = start_clock()
@@ -157,16 +171,17 @@ class Training:
                 f"{path} was made by other code than this network and its optimisers. Resume it "
                 f"with {self.folder.script}, or choose another --out."
             )
-        self.trainer.restore(checkpoint.state)
+        require_fit(checkpoint, self.config, path)
+        with CHECKPOINT_FORMAT.reading(str(path)):
+            self.trainer.restore(checkpoint.state)
         self.position, self.ngrams = checkpoint.position, checkpoint.ngrams
         self.calibration, self.keeper.saved_step = checkpoint.calibration, self.position.step
         self.log.line(f"resumed after step {self.position.step}")
         return True
 
     def start_from_other_run(self) -> None:
-        weights = self.world.on_first(lambda: start_weights(self.config, self.data))
         for name, weight in self.trainer.weights.items():
-            weight.detach().copy_(weights[name])
+            weight.detach().copy_(self.setup.start[name])
         self.log.line(f"init_from:{quoted(self.config.train.init_from)}")
         self.log.line("warning: it starts from another run, so its training time is not the whole")
 

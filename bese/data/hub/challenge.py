@@ -72,7 +72,7 @@ class RawDocuments(Corpus):
             try:
                 facts = json.loads(content)
                 size, sha256 = facts["docs_bytes"], facts["docs_sha256"]
-            except (ValueError, KeyError, TypeError):
+            except (ValueError, KeyError, TypeError, RecursionError):
                 raise BeseError(
                     f"{sidecar.name} gives no docs_bytes and docs_sha256. Fetch it again, or go "
                     "without it with --no-check-counts."
@@ -92,7 +92,7 @@ class RawDocuments(Corpus):
                 if len(line) == limit:
                     raise records.too_large()
                 text = None if line.isspace() else records.record_text(json.loads(line), "text")
-            except ValueError as error:
+            except (ValueError, RecursionError) as error:
                 place = f"byte {offset:,}" if start else f"line {number}"
                 raise BeseError(
                     f"{self._file.name}, {place}: not a JSON document ({error}). Fetch it again."

@@ -44,7 +44,7 @@ def definitions(script: bytes) -> dict[str, list[str]]:
 def code_changes(first: RunFolder, second: RunFolder) -> list[str]:
     """Where a script is lost, or is that of a later export, only digests tell of training."""
     changed = []
-    with suppress(OSError, SyntaxError, ValueError):
+    with suppress(OSError, SyntaxError, ValueError, RecursionError, MemoryError):
         before, after = (definitions(folder.saved_source()) for folder in (first, second))
         if before and after:
             changed = [name for name in {**before, **after} if before[name] != after[name]]

@@ -12,7 +12,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from bese.errors import BeseError
-from bese.files import draft_folder, real_path, write_atomic
+from bese.files import draft_folder, real_path, tidy_on_signals, write_atomic
 from model.evaluate.score import Score, Scorer
 from model.export.modelfile import MODEL_FORMAT, decode_model
 from model.nn.kernels import choose_kernels
@@ -223,7 +223,7 @@ def export_runs(
 
     Returns each sweep's table.
     """
-    with TemporaryDirectory() as scratch:
+    with tidy_on_signals(), TemporaryDirectory() as scratch:
 
         def plan() -> list[ExportPlan]:
             runs = exportable_runs(source)

@@ -66,7 +66,9 @@ class Sweep:
         """Refuse what the run would refuse at its start. True if it is finished."""
         config, folder = self.seeded(seed), self.folder(seed)
         finished = folder.admit(config, self.data.fingerprint, resume=True)
-        if not finished:
+        if finished:
+            folder.tidy()
+        else:
             require_start(config, self.data, folder)
         return finished
 

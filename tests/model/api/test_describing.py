@@ -69,6 +69,7 @@ def test_released_files_are_described(tmp_path):
 def test_a_file_of_an_edited_network_is_described_and_its_text_is_escaped(run, tmp_path):
     archive = MODEL_FORMAT.unpack(model_of(run), "model.bin")
     archive.meta["model"]["gate\x1b[2J"] = "\x1b[31m"
+    del archive.meta["decoded_crc32"]
     arrays = archive.arrays | {"w_gate\x1b[0m": np.zeros((4, 5), np.int8)}
     path = tmp_path / "\x1b[1m.bin"
     path.write_bytes(MODEL_FORMAT.pack(archive.meta, {k: (v, "raw") for k, v in arrays.items()}))

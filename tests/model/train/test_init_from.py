@@ -1,8 +1,10 @@
 import shutil
 import signal
+from unittest.mock import patch
 
 import pytest
 
+from model.train.checkpoint import decode_checkpoint
 from tests.commands import bese_lm
 from tests.model.support import (
     before_step,
@@ -67,3 +69,9 @@ def test_another_shape_or_tokenizer_is_refused(run, tiny, corpus, tmp_path, comm
     bese_lm(*flags, tmp_path / "absent").refused("absent", "no finished run")
     bese_lm(*flags, run / "train.log").refused("not a bese model file")
     assert not list(tmp_path.iterdir())
+
+
+def test_the_start_is_read_once(run, tiny, tmp_path):
+    with patch("model.train.kept.decode_checkpoint", wraps=decode_checkpoint) as decode:
+        bese_lm("train", *tiny, "--init-from", run, "--out", tmp_path).ok()
+    assert decode.call_count == 1

@@ -24,7 +24,6 @@ from tests.model.support import (
     result_of,
     sets,
     start,
-    tiny_config,
 )
 
 
@@ -236,7 +235,7 @@ def test_a_users_own_files_are_not_overwritten(tiny, tmp_path):
 
 
 def test_a_run_in_progress_cannot_be_resumed_beside_itself(tiny, tmp_path):
-    with RunFolder(tmp_path).claim(tiny_config(), b"", 0, resume=False):
+    with RunFolder(tmp_path).locked():
         bese_lm("train", *tiny, "--out", tmp_path, "--resume").refused("another run is using")
 
 

@@ -1,5 +1,6 @@
 import json
 import shutil
+import signal
 import tarfile
 
 import pytest
@@ -267,3 +268,11 @@ def test_export_starts_its_own_ranks(tiny, tmp_path):
     result = json.loads((tmp_path / "new/result.json").read_text())
     assert result["val_bpb"] == pytest.approx(result_of(run)["val_bpb"], abs=0.02)
     assert {path.name for path in tmp_path.iterdir()} == {"run", "new"}
+
+
+def test_an_export_that_is_stopped_leaves_nothing(run, tmp_path):
+    program = "import signal, model.cli, model.submit.runs.reexport as export;"
+    program += "export.score_stage = lambda *_: signal.raise_signal(signal.SIGTERM);"
+    stopped = start("-c", program + "model.cli.main()", "export", run, "--out", tmp_path / "new")
+    assert "model_sha256" in finish(stopped, -signal.SIGTERM)
+    assert not any(tmp_path.iterdir())

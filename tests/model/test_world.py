@@ -1,0 +1,74 @@
+"""The variables that torchrun sets, and running out of memory."""
+
+import numpy as np
+import pytest
+import torch
+
+from bese.errors import BeseError
+from model.api.worker import train
+from model.world import enough_memory
+from tests.commands import bese_lm, run_bese
+from tests.model.support import ROOT, STORED, before_step, finish, sets, start
+
+TWO = {"WORLD_SIZE": "2", "RANK": "0"}
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ({"WORLD_SIZE": ""}, "WORLD_SIZE is ''"),
+        ({"WORLD_SIZE": "0"}, "WORLD_SIZE is '0'"),
+        ({"WORLD_SIZE": "two"}, "WORLD_SIZE is 'two'"),
+        ({"WORLD_SIZE": "2"}, "RANK is not set"),
+        (TWO | {"RANK": "2"}, "RANK is '2'. It must be a number from 0 to 1"),
+        (TWO, "MASTER_ADDR is not set"),
+        (TWO | {"MASTER_ADDR": "127.0.0.1"}, "MASTER_PORT is not set"),
+        (TWO | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0", "LOCAL_RANK": ""}, "LOCAL_RANK"),
+    ],
+)
+def test_variables_that_describe_no_ranks_are_named(variables, message, monkeypatch, tmp_path):
+    for name in ("RANK", "MASTER_ADDR", "MASTER_PORT"):
+        monkeypatch.delenv(name, raising=False)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    bese_lm("train", "--out", tmp_path).refused(message, "torchrun")
+    bese_lm("eval", STORED / "sliding.bin", "--val", STORED / "val.txt").refused(message)
+
+
+def torch_runs_out(*_, **__):
+    torch.empty(2**60, dtype=torch.uint8)
+
+
+def numpy_runs_out(*_, **__):
+    np.empty(2**60, np.uint8)
+
+
+@pytest.mark.parametrize("run_out", [torch_runs_out, numpy_runs_out])
+def test_running_out_of_memory_is_a_message(run_out, tiny, monkeypatch, tmp_path):
+    before_step(monkeypatch, run_out)
+    bese_lm("train", *tiny, "--out", tmp_path).refused("CPU memory", "train.micro_batch_tokens")
+    monkeypatch.setattr("model.export.modelfile.restored_weight", run_out)
+    bese_lm("sample", STORED / "sliding.bin").refused("CPU memory")
+    monkeypatch.setattr("bese.formats._parse", run_out)
+    tokenizer = STORED.parents[1] / "bese" / "formats" / "version1" / "bese.json"
+    run_bese("info", "--tokenizer", tokenizer).refused("CPU memory")
+    monkeypatch.setattr("model.api.worker.train_run", run_out)
+    assert "CPU memory" in train({"settings": {}, "resume": False})["error"]
+
+
+def test_other_errors_do_not_pass_for_a_lack_of_memory():
+    with pytest.raises(RuntimeError, match="size"), enough_memory("a setting"):
+        torch.ones(2) + torch.ones(3)
+    with pytest.raises(BeseError, match="bad_alloc"), enough_memory("a setting"):
+        raise BeseError("bad_alloc.txt is missing")
+
+
+@pytest.mark.slow
+def test_the_script_runs_out_of_3_gb_with_a_message(run, corpus, tmp_path):
+    capped = "import sys, runpy, tests.model.capped as c; c.cap_memory(); del sys.argv[0];"
+    capped += "runpy.run_path(sys.argv[0], run_name='__main__')"
+    large = sets("model.seq_len=1048576", "train.batch_tokens=1048576", "model.rope_dims=1024")
+    large += sets("model.width=1024", "model.heads=1", "model.kv_heads=1")  # a rope of 4 GB
+    flags = ["--data", corpus / "shards", "--out", tmp_path, *large]
+    output = finish(start("-c", capped, run / "train_gpt.py", *flags, cwd=ROOT), 1)
+    assert output.startswith("error: the process is out of CPU memory") and output.count("\n") == 1
