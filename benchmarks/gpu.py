@@ -153,6 +153,7 @@ def made_up_data(config: Config, document_tokens: int, documents: int, folder: P
         val_tokens=len(stream),
         val_bytes=len(stream),
         val_documents=documents,
+        official_text=False,
         **dict.fromkeys(("tokenizer_sha256", "kind", "val_text_id", "fingerprint", "source"), ""),
     )
 

@@ -20,8 +20,9 @@ from bese.data.dataset import open_dataset
 from bese.data.encode import DocumentEncoder, batched
 from bese.data.manifest import read_manifest
 from bese.data.normalize import batch_normalizer
+from bese.data.reading.records import note
 from bese.data.settings import Handling, Learn, Report, ShardSettings
-from bese.data.tally import TextTally
+from bese.data.tally import TextTally, has_official_counts
 from bese.errors import BeseError
 from bese.parallel import map_in_order, worker_count
 from bese.progress import ShowProgress, progress_bar
@@ -140,7 +141,10 @@ class ShardBuilder:
                 f"no documents with any text for validation ({self.corpus.description}). "
                 "Name a file that holds some text."
             )
-        return {"lossless": lossless, **tally.facts(), **writer.close()}
+        facts = tally.facts()
+        if has_official_counts(tally.documents, tally.size) and "official" not in facts:
+            note("the validation text has the challenge's counts, but does not pass as its text.")
+        return {"lossless": lossless, **facts, **writer.close()}
 
     def write_training(self, tokenizer: Tokenizer) -> dict[str, Any]:
         settings, folder = self.settings, self.space.folder

@@ -9,6 +9,7 @@ from bese.data.dataset import confirm_dataset, open_dataset, open_shards
 from bese.data.documents import read_documents
 from bese.data.official import OFFICIAL_VAL_BYTES, OFFICIAL_VAL_DOCUMENTS
 from bese.data.prepare import prepare
+from bese.data.reading.records import note
 from tests.bese.data.support import forge_manifest, jsonl, official_text, prose, write
 
 TEXTS = [text.replace("é", "e")[:300].strip().ljust(300, "x") for text in prose(20)]
@@ -56,6 +57,12 @@ def test_no_other_text_passes_with_or_without_a_manifest(make, pieces, name):
     assert verdicts(folder) == (not name, not name)
     (folder / "manifest.json").unlink()
     assert verdicts(folder) == (not name, not name)
+
+
+def test_preparing_says_when_only_the_counts_match(make, tok, caplog):
+    note.cache_clear()
+    make(tok, OTHERS["filler"])
+    assert "has the challenge's counts, but does not pass as its text" in caplog.text
 
 
 def test_the_official_tokenizer_must_give_the_published_tokens(make, pieces, monkeypatch):
