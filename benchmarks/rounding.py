@@ -99,13 +99,14 @@ class Subject:
         one_side = {name: x for name, x in self.sums.items() if not name.endswith(".gradients")}
         one_step = patch.object(trellis, "factorise", with_one_column_step)
         old_damping = patch.object(feedback, "FEW_TOKENS_DAMPING", 0)
-        for name, states, sums, patches in [
+        ladder: list[tuple[str, int, Calibration, list[Any]]] = [
             ("8 states, feedback across", 8, one_side, [one_step, old_damping]),
             ("steps by column", 8, one_side, [old_damping]),
             ("feedback down", 8, self.sums, [old_damping]),
             ("damping by tokens seen", 8, self.sums, []),
             ("32 states", 32, self.sums, []),
-        ]:
+        ]
+        for name, states, sums, patches in ladder:
             with ExitStack() as stack:
                 for each in patches:
                     stack.enter_context(each)

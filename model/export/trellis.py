@@ -48,7 +48,7 @@ class TrellisRounding:
         self.banks: dict[str, np.ndarray] = {}
         self.grids: dict[str, Grid] = {}
         self.shares: dict[str, tuple[Tensor | None, Tensor | None]] = {}
-        by_inputs = {}
+        by_inputs: dict[str, tuple[np.ndarray, Tensor]] = {}
         for names, moment in input_moments(declared, calibration):
             pivots, strips = factorise(moment, tokens)
             by_inputs |= dict.fromkeys(names, (pivots, strips.flip(0)))
