@@ -24,6 +24,7 @@ ORDER = [
     "bese/data/",
     "bese/data/building/",
     "bese/data/prepare",
+    "bese/data/plain/",
     "bese/data/hub/",
     "bese/compare/",
     "bese/cute/",

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from bese.data.manifest import UNFINISHED_NAME, json_sha256, read_manifest
-from bese.data.official import OFFICIAL_MODEL_DIGEST, OFFICIAL_VAL_TOKENS
+from bese.data.manifest import UNFINISHED_NAME, read_manifest, shards_fingerprint
+from bese.data.official import OFFICIAL_MODEL_DIGEST, OFFICIAL_SHARD_TOKENS, OFFICIAL_VAL_TOKENS
 from bese.data.rereading import check_origins, read_back
 from bese.data.shards import SHARD_REMEDY, Shard, file_sha256, find_shards, shard_count
 from bese.data.survey import survey_folder
@@ -44,6 +44,7 @@ class Dataset:
     fingerprint: str  # of the tokenizer and the shards, wherever they lie
     source: str
     official_text: bool = False  # by the test of `TextTally`
+    preparation: dict[str, Any] = field(default_factory=dict)  # flags that make the same shards
 
     @property
     def official(self) -> bool:
@@ -116,6 +117,8 @@ def open_shards(folder: Path, tokenizer_path: Path | None, need_train: bool = Tr
         shard.verify()
     # Without a checksum, a shard is known by its length and a sample of its tokens.
     marks = [shard.sha256 or [shard.count, shard.tokens()[:4096].tolist()] for shard in train + val]
+    sizes = [shard.count for shard in train + val]
+    full = [shard.count for shard in train[:-1] + val[:-1]]
     return Dataset(
         tokenizer=blob,
         tokenizer_sha256=tokenizer["sha256"],
@@ -131,10 +134,17 @@ def open_shards(folder: Path, tokenizer_path: Path | None, need_train: bool = Tr
         val_bytes=counts["bytes"],
         val_documents=counts["documents"],
         val_text_id=counts["text_sha256"],
-        fingerprint=json_sha256([tokenizer["sha256"], counts["text_sha256"], marks]),
+        fingerprint=shards_fingerprint(manifest, marks),
         source=manifest["source"],
         official_text=counts.get("official", False)
         and has_official_counts(counts["documents"], counts["bytes"]),
+        preparation={
+            "leak_check": manifest["train"].get("leaked") is not None,
+            "quality_filter": manifest["train"].get("low_quality") is not None,
+            "easy_to_hard": manifest["train"].get("order") == "easy-to-hard",
+            "train_tokens": sum(shard.count for shard in train),
+            "shard_tokens": min(full, default=max(OFFICIAL_SHARD_TOKENS, *sizes)),
+        },
     )
 
 

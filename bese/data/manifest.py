@@ -28,6 +28,16 @@ def json_sha256(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
+def sealed_manifest(content: dict[str, Any]) -> dict[str, Any]:
+    manifest = {"format": MANIFEST_FORMAT, "version": MANIFEST_VERSION, **content}
+    return manifest | {"checksum": json_sha256(manifest)}
+
+
+def shards_fingerprint(manifest: dict[str, Any], marks: list[Any]) -> str:
+    """`marks` tell each shard from others: the training shards, then those of validation."""
+    return json_sha256([manifest["tokenizer"]["sha256"], manifest["val"]["text_sha256"], marks])
+
+
 def framed_text(text: bytes) -> bytes:
     """A document as it enters the digest of the validation text."""
     return len(text).to_bytes(8, "little") + text

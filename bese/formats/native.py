@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from bese.alphabets import bese, bytewise
+from bese.alphabets import bese
+from bese.alphabets.kinds import alphabet_of
 from bese.errors import BeseError
 from bese.tokenizers.bpe import BpeTokenizer
 from bese.tokenizers.contract import MAX_VOCAB_SIZE, Tokenizer
@@ -12,24 +13,15 @@ from bese.tokenizers.renumbered import RenumberedTokenizer
 
 def read_native(content: dict[str, Any]) -> Tokenizer:
     check_seal(content)
+    if alphabet := alphabet_of(content):
+        return BpeTokenizer(alphabet, content["merges"])
     match content["kind"]:
-        case "bese":
-            alphabet = bese.lossless_alphabet(content["code_lengths"])
-        case "bese-words":
-            alphabet = bese.words_alphabet(content["code_lengths"])
-        case "bese-lossy":
-            alphabet = bese.lossy_alphabet()
-        case "bytes":
-            alphabet = bytewise.byte_alphabet()
-        case "classic":
-            alphabet = bytewise.classic_alphabet()
         case "gpt2":
             return _read_renumbered(content)
         case "cute":
             return _read_cute(content)
         case kind:
             raise Unsupported(f"this release does not know the kind {kind!r:.40}. Upgrade bese.")
-    return BpeTokenizer(alphabet, content["merges"])
 
 
 def _read_cute(content: dict[str, Any]) -> Tokenizer:

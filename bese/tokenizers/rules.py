@@ -64,8 +64,8 @@ def with_challenge_rules(model: bytes) -> bytes:
     return model.replace(rules, rules[:4] + units.tobytes() + replacements)
 
 
-def challenge_rules() -> tuple[np.ndarray, np.ndarray]:
-    """The trie's units, and the bytes of the replacements."""
+def challenge_model() -> bytes:
+    """A model that is of use only for its rules."""
     model = io.BytesIO()  # learning one is the only way to the rules that every release has
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(["a"]),
@@ -75,5 +75,10 @@ def challenge_rules() -> tuple[np.ndarray, np.ndarray]:
         num_threads=1,
         minloglevel=3,
     )
-    units, replacements = _parts(_rules_of(with_challenge_rules(model.getvalue())))
+    return with_challenge_rules(model.getvalue())
+
+
+def challenge_rules() -> tuple[np.ndarray, np.ndarray]:
+    """The trie's units, and the bytes of the replacements."""
+    units, replacements = _parts(_rules_of(challenge_model()))
     return units, np.frombuffer(replacements, np.uint8)

@@ -50,6 +50,11 @@ def file_identity(files: Sequence[Path]) -> list[tuple[str, int, int]] | None:
     return [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
 
 
+def is_held_out(index: int, share: Fraction) -> bool:
+    held, among = share.as_integer_ratio()
+    return index * held % among < held
+
+
 class FileCorpus(Corpus):
     """Without validation files, `val_share` of the documents is held out at even steps."""
 
@@ -74,10 +79,6 @@ class FileCorpus(Corpus):
         files = file_identity([*train, *val])
         self.identity = files and [files, len(train), field, str(self._share)]
 
-    def _is_held_out(self, index: int) -> bool:
-        held, among = self._share.as_integer_ratio()
-        return index * held % among < held
-
     def _advance(self, size: int) -> None:
         self._read += size
 
@@ -94,7 +95,7 @@ class FileCorpus(Corpus):
             self._keep_copy(scratch / "input.jsonl")
         count = 0
         for count, text in enumerate(self._documents(), 1):
-            if self._is_held_out(count - 1):
+            if is_held_out(count - 1, self._share):
                 yield text
         if count == 1:
             raise BeseError(
@@ -111,7 +112,7 @@ class FileCorpus(Corpus):
 
     def training(self, position: int) -> Iterator[tuple[Text, int]]:
         for index, text in islice(enumerate(self._documents()), position, None):
-            if not self._is_held_out(index):
+            if not is_held_out(index, self._share):
                 yield text, index + 1
 
     def share_read(self) -> float | None:

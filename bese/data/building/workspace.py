@@ -12,11 +12,11 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from bese.data.manifest import (
-    MANIFEST_FORMAT,
     MANIFEST_NAME,
     MANIFEST_VERSION,
     UNFINISHED_NAME,
     json_sha256,
+    sealed_manifest,
 )
 from bese.data.shards import find_shards
 from bese.errors import BeseError
@@ -105,10 +105,10 @@ class Workspace:
 
     def publish(self, content: dict[str, Any], tokenizer: bytes) -> None:
         """Write the manifest, and bring it and the files that it lists into the open."""
-        manifest = {"format": MANIFEST_FORMAT, "version": MANIFEST_VERSION, **content}
+        manifest = sealed_manifest(content)
         (self.folder / _tokenizer_name(manifest)).write_bytes(tokenizer)
         draft = self.folder / "manifest.draft"
-        draft.write_text(_layout(manifest | {"checksum": json_sha256(manifest)}) + "\n")
+        draft.write_text(_layout(manifest) + "\n")
         for name in (*_listed(manifest), draft.name):
             with (self.folder / name).open("r+b") as file:
                 os.fsync(file.fileno())
