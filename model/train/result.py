@@ -7,7 +7,7 @@ from typing import Any
 
 from bese.errors import BeseError
 
-RESULT_VERSION = 3  # 2 added `code_versions`, and 3 the last two
+RESULT_VERSION = 4  # 2 added `code_versions`, 3 the next two, and 4 the last two
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,8 @@ class RunResult:
     code_versions: int  # more than 1 if the run was resumed with other code
     init_from: str  # the run whose weights it started from, if any
     recipe_sha256: str  # the same for all seeds of one recipe
+    preparation: dict  # how the shards were made
+    packages: dict  # the version of each library
 
     def to_json(self) -> str:
         return json.dumps({"version": RESULT_VERSION} | asdict(self), indent=2) + "\n"
@@ -51,6 +53,8 @@ class RunResult:
             raise BeseError(f"{source} is not a result that this bese reads. Upgrade bese.")
         if content["version"] < 3:
             content = content | {"init_from": "", "recipe_sha256": ""}
+        if content["version"] < 4:
+            content = content | {"preparation": {}, "packages": {}}
         for item in fields(RunResult):
             kinds = (int, float) if item.type is float else (item.type,)
             if type(content.get(item.name)) not in kinds:

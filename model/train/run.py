@@ -20,6 +20,7 @@ from model.train.runlog import Monitor, RunLog
 from model.train.scoring import Scores, score_stage, score_unrounded
 from model.train.setup import Setup, set_up
 from model.train.startup import verify_shards
+from model.train.statements import package_versions
 from model.train.training import FinishedMeanwhileError, train_stage
 from model.world import World
 
@@ -110,4 +111,6 @@ def result_of(setup: Setup, trained: Trained, exported: Exported, scores: Scores
         code_versions=len(codes),
         init_from=setup.config.train.init_from,
         recipe_sha256=recipe_digest(setup.script, flatten_config(setup.config), codes),
+        preparation=data.preparation,
+        packages=package_versions(),
     )

@@ -9,6 +9,7 @@ from model.export.modelfile import decode_model
 from model.train.exporting import Exported
 from model.train.kept import Trained
 from model.train.setup import Setup
+from model.train.statements import final_pass
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ def score_stage(setup: Setup, trained: Trained, exported: Exported, pre_quant: S
     log.line(f"eval_time:{1000 * scores.seconds:.0f}ms")
     if scores.too_slow:
         log.line(f"warning: scoring took over {MAX_SECONDS} s. {keeper.how_to_score_again()}")
+    log.final(f"final_pass:{final_pass(setup.config)}", scores.final)
     log.final(f"{name}_sliding_window_exact", scores.final)
     figures = {"final_val_bpb": scores.final.bpb, "bytes_total": exported.bytes_total}
     log.metrics(step=trained.steps, **figures, lossless=log.lossless)

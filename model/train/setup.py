@@ -20,6 +20,7 @@ from model.train.entrants import Selection, select_kernels
 from model.train.keeper import Keeper
 from model.train.runlog import RunLog
 from model.train.startup import configure_torch, matrix_rate, require_coder, require_memory
+from model.train.statements import statements
 from model.world import World, enough_memory
 
 
@@ -74,6 +75,8 @@ def set_up(config: Config, data: Dataset, script: bytes, world: World, log: RunL
         say("note: the first 200 validation documents match; the rest, only by counts and variety")
     elif has_official_counts(data.val_documents, data.val_bytes):
         say("warning: validation has the official counts, but has not passed as the official text")
+    for line in statements(config, data):
+        say(line)
     say(f"model_params:{plan.parameters} planned_bits_per_weight:{plan.bits:.2f}")
     if plan.step == COARSEST_STEP:
         say(f"warning: this model may not fit in {budget:,} bytes, and then cannot export")

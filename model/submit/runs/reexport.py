@@ -35,6 +35,7 @@ from model.train.runlog import Monitor, RunLog, quoted
 from model.train.scoring import score_stage
 from model.train.setup import Setup
 from model.train.startup import configure_torch, verify_shards
+from model.train.statements import statements
 from model.train.training import SIDE_WORK_SHARE
 from model.world import World, enough_memory
 
@@ -172,6 +173,8 @@ class Reexport:
             log.line(f"warning: {OTHER_CODE}")
         if self.plan.moves_grid:
             log.line(f"warning: {OTHER_GRID}")
+        for line in statements(self.config, self.data):
+            log.line(line)
         log.line(f"code_sha256:{hashlib.sha256(self.plan.script).hexdigest()}")
         return log_export(setup, blob) if blob else export_stage(setup, trained)
 
