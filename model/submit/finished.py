@@ -19,6 +19,7 @@ from model.train.identity import binding
 from model.train.result import RunResult
 
 SWEEP_VERSION = 1
+COLUMNS = ("seed", "val_bpb", "val_loss", "steps", "train s", "score s", "bytes", "model", "code")
 
 
 @dataclass(frozen=True)
@@ -81,11 +82,12 @@ def require_one_recipe(runs: Sequence[FinishedRun]) -> None:
 def seed_table(runs: Sequence[FinishedRun]) -> str:
     """Markdown that also reads well in a terminal."""
     mark = "" if all(run.result.lossless for run in runs) else " lossy"
-    rows = [["seed", "val_bpb", "val_loss", "steps", "train s", "score s", "bytes"]]
+    rows = [[*COLUMNS]]
     for run in (each.result for each in runs):
         scores = [f"{run.val_bpb:.5f}{mark}", f"{run.val_loss:.5f}"]
         times = [f"{run.train_seconds:.1f}", f"{run.eval_seconds:.1f}"]
-        rows.append([str(run.seed), *scores, f"{run.steps:,}", *times, f"{run.bytes_total:,}"])
+        sizes = [f"{size:,}" for size in (run.bytes_total, run.bytes_model, run.bytes_code)]
+        rows.append([str(run.seed), *scores, f"{run.steps:,}", *times, *sizes])
     summary = summarize([run.result.val_bpb for run in runs])
     spread = "One seed gives no standard deviation and no interval."
     if summary.interval:

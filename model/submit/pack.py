@@ -1,15 +1,12 @@
 """Writing the challenge's submission folder from finished runs."""
 
-import ast
 import datetime
 import hashlib
 import json
-import re
 import shutil
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib.metadata import packages_distributions, requires, version
+from importlib.metadata import version
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -22,7 +19,9 @@ from model.export.modelfile import stored_tokenizer
 from model.submit.finished import FinishedRun, own_settings, read_finished, require_one_recipe
 from model.submit.readme import submission_readme
 from model.submit.recipe import find_run_folders
+from model.submit.requirements import requirements
 from model.submit.script import script_settings
+from model.submit.shards_script import SHARDS_SCRIPT, shards_script, tokenizer_name
 from model.submit.statistics import summarize
 from model.submit.tracks import NON_RECORD_TRACK, RECORD_TRACK
 from model.train.identity import READABLE_NAME, binding, is_compact
@@ -65,23 +64,6 @@ def require_intact(run: FinishedRun) -> None:
         )
 
 
-def requirement(package: str) -> str:
-    """The line of requirements.txt that asks for `package` in the range that bese declares."""
-    return next(line for line in requires("bese") or [] if re.match(rf"{package}\b", line)) + "\n"
-
-
-def further_requirements(script: Path) -> str:
-    """The lines for libraries that an edit imports at the top of a module."""
-    modules = set()
-    for node in ast.parse(script.read_bytes()).body:
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            modules |= {getattr(node, "module", each.name) for each in node.names}
-    names = {name.partition(".")[0] for name in modules} - sys.stdlib_module_names
-    names -= {"numpy", "torch"}
-    known = packages_distributions() if names else {}
-    return "".join(f"{known.get(name, [name])[0]}\n" for name in sorted(names))
-
-
 def describe(runs: Sequence[FinishedRun], shown: FinishedRun, credits: Credits) -> dict[str, Any]:
     """The content of submission.json. Its sizes are those of the `shown` run."""
     results, summary = [run.result for run in runs], summarize([run.result.val_bpb for run in runs])
@@ -121,6 +103,7 @@ def describe(runs: Sequence[FinishedRun], shown: FinishedRun, credits: Credits) 
         "lossless": shown.result.lossless,
         "normalization": shown.result.normalization,
         "official_validation": shown.result.official_validation,
+        "leak_check": shown.result.preparation.get("leak_check"),
         "data": shown.result.data,
         "val_text_id": shown.result.val_text_id,
         "val_tokens": shown.result.val_tokens,
@@ -154,21 +137,17 @@ def pack_runs(source: Path, out: Path, credits: Credits) -> dict[str, Any]:
     tokenizer = bese.loads(
         stored_tokenizer(shown.folder.model.read_bytes(), str(shown.folder.model))
     )
-    pieces = tokenizer.kind == "sentencepiece"
-    tokenizer_name = "tokenizer.model" if pieces else "tokenizer.json"
     texts = {
         "submission.json": json.dumps(submission, indent=2) + "\n",
-        "README.md": submission_readme(submission, runs, tokenizer_name),
-        "requirements.txt": "numpy\ntorch>=2.9.1\n"
-        + "sentencepiece\n" * pieces
-        + requirement("constriction") * (shown.folder.saved_config().export.used_coder == "ans")
-        + further_requirements(shown.folder.readable if compact else shown.folder.script),
+        "README.md": submission_readme(submission, runs, tokenizer),
+        "requirements.txt": requirements(shown),
+        SHARDS_SCRIPT: shards_script(shown.result, tokenizer),
     }
     out = out.resolve()
     with draft_folder(out.parent, f".{out.name}.") as draft:
         for name, text in texts.items():
             (draft / name).write_text(text, encoding="utf-8", errors="replace")
-        tokenizer.save(draft / tokenizer_name)
+        tokenizer.save(draft / tokenizer_name(tokenizer))
         shutil.copyfile(shown.folder.script, draft / "train_gpt.py")
         if compact:
             (draft / READABLE_NAME).write_bytes(shown.folder.saved_source())

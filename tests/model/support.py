@@ -138,10 +138,11 @@ def start(*arguments, env=(), cwd=None):
     )
 
 
-def without_our_packages(folder):
-    """An environment that has only torch and numpy, of all that bese may use."""
+def without_our_packages(folder, kept=()):
+    """An environment that has only torch, numpy and `kept`, of all that bese may use."""
     absent = ["bese", "model", "numba", "typer", "rich", "scipy", "sentencepiece", "constriction"]
     absent += ["datasets", "wandb", "triton"]
+    absent = [name for name in absent if name not in kept]
     folder.mkdir()
     (folder / "sitecustomize.py").write_text(
         f"import sys; sys.modules.update(dict.fromkeys({absent}))"

@@ -87,10 +87,11 @@ def test_a_sweep_is_plotted(released):
 
 
 def test_a_sweep_skips_its_finished_seeds(released):
-    table = (released / "sweep" / "sweep.md").read_text()
+    then = (released / "sweep" / "sweep.md").read_text().splitlines()
     flags = ["--config", STORED / "recipe.toml", "--data", released / "data"]
     again = bese_lm("sweep", "--seeds", "1,2", "--out", released / "sweep", *flags).ok()
-    assert again.out.count("finished, skipped") == 2 and again.out.endswith(table)
+    assert again.out.count("finished, skipped") == 2
+    assert all(map(str.startswith, again.out.splitlines()[-len(then) :], then))  # more columns
 
 
 def test_the_files_of_version_2_open(tmp_path):
@@ -117,3 +118,9 @@ def test_a_trellis_model_file_of_version_3_decodes_to_the_weights_that_it_held()
     assert "trellis" in MODEL_FORMAT.unpack(path.read_bytes(), "trellis.bin").meta
     scored = bese_lm("eval", path, "--val", STORED / "val.txt", "--json").json()
     assert scored["val_bpb"] == pytest.approx(3.08682, abs=1e-4)
+
+
+def test_a_result_of_version_4_opens_and_an_older_one_claims_no_leak_check():
+    new, old = (RunFolder(STORED.with_name(f"version{n}")).saved_result() for n in (4, 3))
+    assert new.preparation["leak_check"] and new.packages["torch"] == "2.13.0+cpu"
+    assert old.preparation == old.packages == {}

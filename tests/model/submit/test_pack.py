@@ -3,14 +3,14 @@ import json
 import re
 import shutil
 import sys
-from importlib.metadata import requires
+from importlib.metadata import version
 from statistics import mean, stdev
 
 import pytest
 
 from bese.errors import BeseError
 from model.settings import flatten_config, format_config
-from model.submit.pack import further_requirements
+from model.submit.requirements import further_requirements
 from model.submit.script import build_script, script_settings
 from model.train.compact import make_compact
 from tests.commands import bese_lm
@@ -182,12 +182,22 @@ def test_a_scripts_config_is_read_without_running_it(tmp_path):
             script_settings(script)
 
 
-def test_the_entropy_coder_is_required_in_the_declared_range(tiny, packed, tmp_path):
+def test_the_versions_of_the_run_are_pinned(tiny, packed, tmp_path):
     bese_lm("train", *tiny, "--out", tmp_path / "run", *sets("export.coder=ans")).ok()
+    result = result_of(tmp_path / "run")
+    assert result["packages"]["torch"] == version("torch")
+    result["packages"] |= {"torch": "2.9.1+cu128", "numpy": "2.0.0\n--index-url x"}
+    result["packages"] |= {"flash_attn_3": "3.0.0"}
+    del result["packages"]["sentencepiece"]
+    (tmp_path / "run" / "result.json").write_text(json.dumps(result))
     bese_lm("pack", tmp_path / "run", "--out", tmp_path / "entry", *CREDITS).ok()
-    coder = (tmp_path / "entry" / "requirements.txt").read_text().splitlines()[-1]
-    assert coder.startswith("constriction") and ">=" in coder and coder in requires("bese")
+    assert (tmp_path / "entry" / "requirements.txt").read_text().splitlines() == [
+        *("numpy==2.0.0", "torch==2.9.1", "sentencepiece>=0.2.1"),
+        f"constriction=={version('constriction')}",
+    ]
+    assert "cu128_torch291/" in (tmp_path / "entry" / "README.md").read_text()
     assert "constriction" not in (packed / "requirements.txt").read_text()
+    assert "flash_attn_3" not in (packed / "README.md").read_text()
 
 
 def test_pack_overwrites_nothing_and_needs_runs(sweep, packed, tmp_path):
@@ -209,5 +219,5 @@ def test_a_library_that_an_edit_imports_is_required(run, tmp_path):
     script.write_text(
         (run / "train_gpt.py").read_text() + "import scipy.special\nfrom yaml import x\n"
     )
-    assert further_requirements(run / "train_gpt.py") == ""
-    assert further_requirements(script) == "scipy\nPyYAML\n"
+    assert further_requirements((run / "train_gpt.py").read_bytes()) == []
+    assert further_requirements(script.read_bytes()) == ["scipy", "PyYAML"]
