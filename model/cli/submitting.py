@@ -34,7 +34,14 @@ def pack(
 def check(
     folder: Annotated[Path, Argument(help="A submission folder, ours or anyone's.")],
     data: Annotated[
-        Path | None, Option(metavar="DIR", help="Validation shards, to score the model again.")
+        Path | None,
+        Option(metavar="DIR", help="Shards, to score the model again and to look for leaks."),
+    ] = None,
+    model: Annotated[
+        Path | None, Option(metavar="FILE", help="The model file, if the folder lacks model.bin.")
+    ] = None,
+    runs: Annotated[
+        Path | None, Option(metavar="DIR", help="The runs that were packed, to verify every seed.")
     ] = None,
     as_json: AsJson = False,
     nproc_per_node: Annotated[
@@ -44,17 +51,24 @@ def check(
     status_file: StatusFile = None,
 ) -> None:
     """Check a submission against the rules. The status is 1 if any fails."""
+    from bese.data.dataset import confirm_dataset, open_shards
     from model.cli.monitors import scoring_progress
     from model.submit.check.findings import Finding
-    from model.submit.check.report import check_submission, open_submission
+    from model.submit.check.report import Check, open_submission
     from model.submit.runs.launch import count_ranks, hand_back, verdict_on_ranks
     from model.world import join_world
 
     ranks = count_ranks(nproc_per_node)
     with join_world() as world:
-        submission = world.on_all(lambda: open_submission(folder, data))
+        submission = world.on_all(lambda: open_submission(folder, model, runs))
+        # A wrong --data is no fault of the submission, so it is an error and not a finding.
+        shards = world.on_all(
+            lambda: confirm_dataset(open_shards(data, None, False), always=True) if data else None
+        )
         if data and submission.has_model and ranks > 1:
-            flags = [f"--data={data}", *["--json"] * as_json]
+            named = {"data": data, "model": model, "runs": runs}
+            flags = [f"--{key}={path}" for key, path in named.items() if path]
+            flags += ["--json"] * as_json
             raise Exit(verdict_on_ranks("check", [*flags, str(folder.absolute())], ranks))
         speaks = world.rank == 0
 
@@ -63,7 +77,7 @@ def check(
                 print(f"{finding.status}  {rule:<12} {printable(finding.detail)}", flush=True)
 
         progress = partial(scoring_progress, wanted=speaks)
-        report = check_submission(submission, data, world, progress, show)
+        report = Check(submission, shards, world, progress).report(show)
         if speaks:
             closing = f"\nLeaderboard: {printable(report['leaderboard']['detail'])}"
             print(json.dumps(report, indent=2) if as_json else closing, flush=True)

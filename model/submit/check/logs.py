@@ -120,6 +120,10 @@ class TrainLog:
         return self.last(r"Total submission size[^:\n]*: # bytes")
 
     @property
+    def bytes_model(self) -> float | None:
+        return self.last(r"Serialized model[^:\n]*: # bytes")
+
+    @property
     def bytes_code(self) -> float | None:
         return self.last(r"Code size: # bytes")
 

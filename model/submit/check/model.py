@@ -1,7 +1,6 @@
 """The rules that need the model file. Our own code runs it, never the submission's."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
@@ -10,7 +9,6 @@ import numpy as np
 import torch
 
 import bese
-from bese.data.dataset import open_dataset
 from bese.errors import BeseError
 from model.evaluate.compression import Compressor, json_lines
 from model.evaluate.ordered import predictions
@@ -25,10 +23,6 @@ from model.world import World
 SAMPLE_CHARACTERS = 1500
 SAMPLE_WORDS = (12, 30)  # after which a new document begins, so that the probe meets three
 PROBE_TOKENS = 320
-RESCORE_TOLERANCE = 0.002  # bpb; bf16 on a GPU and fp32 on a CPU round differently
-
-# Opens a display, which is then called with the share of the scoring that is done.
-ScoringProgress = Callable[[], AbstractContextManager[Callable[[float], None]]]
 
 
 def sample_text() -> bytes:
@@ -50,10 +44,9 @@ def lossless(path: Path, log: TrainLog | None) -> Finding:
 
 
 class ModelChecks:
-    def __init__(self, path: Path, log: TrainLog | None, world: World) -> None:
-        self.blob, self.log, self.world = path.read_bytes(), log, world
+    def __init__(self, path: Path, world: World) -> None:
+        self.blob, self.world = path.read_bytes(), world
         self.model = decode_model(self.blob, str(path))
-        self.predictor = Predictor(self.model, self.world.device)
         # So short a sample would never reach a global phase, so one follows its first document.
         scoring = self.model.scoring
         hastened = replace(scoring, global_documents=min(1, scoring.global_documents))
@@ -109,23 +102,6 @@ class ModelChecks:
         if len(packed) > 1.01 * implied + 64:
             faults.append(sizes)
         return verdict(faults, f"{sizes} and a header, and came back")
-
-    def rescore(self, folder: Path, progress: ScoringProgress) -> Finding:
-        """The one rule whose work the ranks share."""
-        data = open_dataset(folder, need_train=False)
-        if data.tokenizer != self.model.tokenizer:
-            return Finding("FAIL", f"{folder} holds shards of another tokenizer than the model's")
-        if self.log is None or not self.log.scores:
-            return Finding("FAIL", "no log gives this model's score")
-        with progress() as show:
-            scorer = replace(Scorer.of(data, self.world), show_progress=show)
-            score = scorer.final(self.predictor)[1]
-        claim, faults = self.log.scores[-1][1], []
-        if (score.tokens, score.bytes) != (self.log.val_tokens, self.log.last(r"val_bytes:#")):
-            faults.append(f"{folder} is not the logged text: it has {score.bytes:,} bytes")
-        elif abs(score.bpb - claim) > RESCORE_TOLERANCE:
-            faults.append(f"model.bin scores {score.bpb:.5f}, not the logged {claim:.5f}")
-        return verdict(faults, f"model.bin scores {score.bpb:.5f}; the log says {claim:.5f}")
 
 
 def attempt(rule: Callable[[], Finding]) -> Finding:

@@ -4,20 +4,22 @@ import hashlib
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
+from bese.data.shards import file_sha256
 from bese.errors import BeseError
-from bese.text_files import read_json_object
+from bese.text_files import decode_text, read_json_object
 from model.config import MAX_BYTES, MAX_SECONDS
 from model.export.modelfile import MODEL_FORMAT
+from model.submit.check.claims import Claims
 from model.submit.check.compact import one_program
 from model.submit.check.findings import Finding, unchecked, verdict
 from model.submit.check.folder import Submission, find_file, overtime
 from model.submit.check.logs import TrainLog
 from model.submit.departures import departures
+from model.submit.recipe import find_run_folders
 from model.submit.script import STAMP, script_settings, script_with
-from model.submit.statistics import summarize
+from model.submit.shards_script import SHARDS_SCRIPT
 from model.train.folder import logged_values
 from model.train.identity import (
     FREE_SETTINGS,
@@ -33,11 +35,6 @@ def start_of(path: Path, size: int) -> bytes:
         return b""
     with path.open("rb") as file:
         return file.read(size)
-
-
-def differs(claim: Any, logged: float | None, tolerance: float) -> bool:
-    known = isinstance(claim, int | float) and logged is not None
-    return not (known and abs(claim - logged) <= tolerance)
 
 
 def read_claims(file: Path) -> dict[str, Any]:
@@ -60,19 +57,33 @@ def is_packed(folder: Path) -> bool:
 class PackedSubmission(Submission):
     byte_tolerance = 1e-6
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, model: Path | None = None, runs: Path | None = None) -> None:
+        """`model` stands for model.bin. `runs` holds every seed's, known by their checksums."""
         # Running the script in the folder leaves logs of its own, further down.
         logs = [TrainLog.read(file) for file in sorted(path.glob("*.log")) if file.is_file()]
-        self.model, self.claims = path / "model.bin", read_claims(path / "submission.json")
+        self.claims, self.runs = Claims(read_claims(path / "submission.json"), logs), runs
+        self.model_log = self.claims.model_log
+        files = [run.model for run in find_run_folders(runs)] if runs else []
+        known = {file_sha256(file): file for file in files if file.is_file()}
+        scored = {seed: log for seed, log in self.claims.by_seed.items() if log.scores}
+        self.models = {
+            seed: known[digest]
+            for seed, log in scored.items()
+            if seed and seed.isdecimal() and (digest := log.word("model_sha256")) in known
+        }
+        shown, self.model = str(self.claims.stated.get("model_seed")), model or path / "model.bin"
+        if not self.model.is_file():
+            self.model = self.models.get(shown, self.model)
         super().__init__(path, logs, path / "submission.json", path / "train_gpt.py", self.model)
         self.has_model = self.model.is_file()
+        if self.has_model and shown in scored and shown.isdecimal():
+            self.models[shown] = self.model
+        self.gaps += ["name a model file that lies elsewhere with --model"] * (not self.has_model)
         self.readable = path / READABLE_NAME
         self.compact = is_compact(start_of(self.script, 1024))
-        self.by_seed = {log.word("seed"): log for log in self.logs}
-        table = self.claims.get("seed_results")
-        rows = table.items() if isinstance(table, dict) else []
-        self.seed_claims = {seed: row if isinstance(row, dict) else {} for seed, row in rows}
-        self.model_log = self.by_seed.get(str(self.claims.get("model_seed")))
+
+    def name_of(self, model: Path) -> str:
+        return model.name if model.parent == self.path else str(model)
 
     @cached_property
     def same_program(self) -> Finding | None:
@@ -86,13 +97,13 @@ class PackedSubmission(Submission):
         return readable_beside(self.script) if same else start_of(self.script, -1)
 
     def missing_logs(self) -> list[str]:
-        missing = [seed for seed in self.seed_claims if seed not in self.by_seed]
+        missing = [seed for seed in self.claims.rows if seed not in self.claims.by_seed]
         return [f"the log of seed {seed} is missing" for seed in missing] or super().missing_logs()
 
     def script_of(self, log: TrainLog) -> bytes:
         """As that seed ran it: it may have had free settings of its own."""
         script = start_of(self.script, -1)
-        own = self.seed_claims.get(log.word("seed"), {}).get("settings")
+        own = self.claims.rows.get(log.word("seed") or "", {}).get("settings")
         free = isinstance(own, dict) and all(key.startswith(FREE_SETTINGS) for key in own)
         return (script_with(script, own or {}) if free else None) or script
 
@@ -101,6 +112,8 @@ class PackedSubmission(Submission):
 
     def size(self) -> Finding:
         counted = {*self.path.glob("*.py")} - {self.readable if self.compact else None}
+        if Path(SHARDS_SCRIPT).stem.encode() not in self.source():  # or else it may be code
+            counted.discard(self.path / SHARDS_SCRIPT)
         code = sum(file.stat().st_size for file in counted)
         model = self.model.stat().st_size if self.model.is_file() else 0
         faults = self.size_faults(code + model)
@@ -109,7 +122,7 @@ class PackedSubmission(Submission):
             faults.append(f"the code has {code:,} bytes on disk, not the {max(wrong):,.0f} stated")
         if self.model_log and code + model != self.model_log.bytes_total:
             faults.append(f"{code + model:,} bytes on disk are not what is logged")
-        if code + model != self.claims.get("bytes_total"):
+        if code + model != self.claims.stated.get("bytes_total"):
             faults.append(f"{code + model:,} bytes on disk are not bytes_total")
         return verdict(faults, f"{code + model:,} bytes on disk, as logged, of {MAX_BYTES:,}")
 
@@ -122,7 +135,7 @@ class PackedSubmission(Submission):
             (self.script, "code_sha256", script, [(log, self.script_of(log)) for log in self.logs]),
             (self.model, "model_sha256", model, [(log, model) for log in model_logs]),
         ):
-            stated = [(self.claims.get(key), content)]
+            stated = [(self.claims.stated.get(key), content)]
             stated += [(log.word(key), file) for log, file in logged]
             if any(digest != hashlib.sha256(file).hexdigest() for digest, file in stated):
                 faults.append(f"{path.name} does not have the logged checksum")
@@ -155,42 +168,6 @@ class PackedSubmission(Submission):
         return self.times(faults)
 
     def compare_claims(self, score: float) -> Finding:
-        return verdict(self.disagreements(), "every figure in submission.json is in the logs")
-
-    def disagreements(self) -> list[str]:
-        finals = {seed: log.scores[-1] for seed, log in self.by_seed.items() if log.scores}
-        seeds = self.claims.get("seeds")
-        listed = sorted(map(str, seeds)) if isinstance(seeds, list) else []
-        if not listed == sorted(self.seed_claims) == sorted(map(str, finals)) or not listed:
-            return ["the seeds in submission.json are not those of the finished logs"]
-        if len(self.logs) > len(listed) or self.model_log is None:
-            return ["the logs are not one for each seed"]
-        scores = summarize([bpb for _, bpb in finals.values()])
-        figures: list[tuple[str, Any, float | None, float]] = [
-            ("val_bpb", self.claims.get("val_bpb"), scores.mean, 1e-7),
-            ("val_loss", self.claims.get("val_loss"), fmean(x for x, _ in finals.values()), 1e-7),
-            ("val_bpb_std", self.claims.get("val_bpb_std") or 0, scores.std or 0, 1e-7),
-        ]
-        faults = []
-        for seed, row in self.seed_claims.items():
-            log = self.by_seed[seed]
-            for key, logged, tolerance in (
-                ("val_loss", finals[seed][0], 1e-7),
-                ("val_bpb", finals[seed][1], 1e-7),
-                ("bytes_total", log.bytes_total, 0),
-                ("steps", log.last(r"finished steps:#"), 0),
-                ("train_seconds", log.seconds("train_time"), 0.002),
-                ("eval_seconds", log.eval_seconds, 0.002),
-            ):
-                figures.append((f"{key} of seed {seed}", row.get(key), logged, tolerance))
-            for key in ("val_tokens", "val_bytes", "lossless", "official_validation"):
-                if log.word(key) != str(self.claims.get(key)):
-                    faults.append(f"{key} is not that of {log.path.name}")
-            kinds = str(self.claims.get("hardware")).split("; ")
-            if not set() < set(logged_values(log.text, "hardware")) <= set(kinds):
-                faults.append(f"hardware is not that of {log.path.name}")
-        return faults + [
-            f"{name} is {claim!r} in submission.json, and {logged} by the logs"
-            for name, claim, logged, tolerance in figures
-            if differs(claim, logged, tolerance)
-        ]
+        readme = decode_text(start_of(self.path / "README.md", -1), "replace")
+        faults = self.claims.disagreements(score, readme)
+        return verdict(faults, "every figure in submission.json is in the logs")

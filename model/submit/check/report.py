@@ -2,19 +2,22 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import bese
-from bese.data.dataset import open_dataset
+from bese.data.dataset import Dataset
 from bese.errors import BeseError
 from model.export.modelfile import OtherNetworkError
+from model.submit.check.config import one_config
 from model.submit.check.findings import Finding, unchecked
 from model.submit.check.folder import Submission
 from model.submit.check.foreign import ForeignSubmission
-from model.submit.check.model import ModelChecks, ScoringProgress, attempt, lossless
+from model.submit.check.leaks import NO_LEAK_CHECK, no_leak, skipped_leak_check
+from model.submit.check.model import ModelChecks, attempt, lossless
 from model.submit.check.packed import PackedSubmission, is_packed
+from model.submit.check.rescoring import Rescoring, ScoringProgress
 from model.submit.leaderboard.validation import is_official_count
 from model.submit.origin import is_our_code
 from model.submit.tracks import NON_RECORD_TRACK, is_eight_h100s
@@ -34,70 +37,101 @@ def stated_lossless(folder: Submission) -> Finding:
     return unchecked("that needs the tokenizer and the text that were scored")
 
 
-def open_submission(path: Path, data: Path | None) -> Submission:
+def open_submission(path: Path, model: Path | None, runs: Path | None) -> Submission:
     if not path.is_dir():
         raise BeseError(f"{path} is not a folder. Name a submission folder.")
-    if data:
-        open_dataset(data, need_train=False)  # a wrong --data is no fault of the submission
-    return PackedSubmission(path) if is_packed(path) else ForeignSubmission(path)
+    if model and not model.is_file():
+        raise BeseError(f"--model {model} is not a file. Name a run's model.bin.")
+    if is_packed(path):
+        return PackedSubmission(path, model, runs)
+    if model or runs:
+        raise BeseError(f"bese did not pack {path}, so it takes neither --model nor --runs.")
+    return ForeignSubmission(path)
 
 
-def check_rules(
-    folder: Submission, data: Path | None, world: World, progress: ScoringProgress
-) -> Iterator[tuple[str, Finding]]:
-    yield "files", folder.files()
-    yield "size", folder.size()
-    yield "checksums", folder.checksums()
-    if isinstance(folder, PackedSubmission) and folder.same_program:
-        yield "one program", folder.same_program
-    yield "time", folder.time()
-    yield "logs", folder.agreement()
-    yield "byte count", folder.byte_count()
-    if isinstance(folder, PackedSubmission) and folder.has_model:
-        yield from model_rules(folder, data, world, progress)
-    else:
+@dataclass
+class Check:
+    """All ranks must take part."""
+
+    folder: Submission
+    data: Dataset | None
+    world: World
+    progress: ScoringProgress
+    verified: list[int] = field(default_factory=list)  # the seeds whose score came out again
+
+    def rules(self) -> Iterator[tuple[str, Finding]]:
+        folder = self.folder
+        yield "files", folder.files()
+        yield "size", folder.size()
+        yield "checksums", folder.checksums()
+        if isinstance(folder, PackedSubmission) and folder.same_program:
+            yield "one program", folder.same_program
+        yield "time", folder.time()
+        yield "logs", folder.agreement()
+        yield "byte count", folder.byte_count()
+        if isinstance(folder, PackedSubmission):
+            yield "config", attempt(lambda: one_config(folder))
+            yield "leak", attempt(lambda: no_leak(self.data, folder.model_log, self.world))
+            if folder.has_model:
+                yield from self.model_rules(folder)
+                return
         yield "lossless", stated_lossless(folder)
-        yield from skip_model("there is no bese model file, and the folder's own code is never run")
+        yield from self.no_model("there is no bese model file, and the folder's code is never run")
 
+    def no_model(self, reason: str) -> Iterator[tuple[str, Finding]]:
+        """`--data` asks for the score to be tested, so a pass must mean that it was."""
+        yield from ((rule, unchecked(reason)) for rule in NETWORK_RULES)
+        untested = Finding("FAIL", f"--data cannot test the score: {reason}")
+        yield "score", untested if self.data else unchecked(reason)
 
-def skip_model(reason: str) -> list[tuple[str, Finding]]:
-    return [(rule, unchecked(reason)) for rule in (*NETWORK_RULES, "score")]
+    def model_rules(self, folder: PackedSubmission) -> Iterator[tuple[str, Finding]]:
+        """Our code runs the model, so a pass counts only if the folder's code is ours."""
 
+        def open_model() -> ModelChecks | str:
+            try:
+                return ModelChecks(folder.model, self.world)
+            except OtherNetworkError as error:
+                return str(error)
 
-def model_rules(
-    folder: PackedSubmission, data: Path | None, world: World, progress: ScoringProgress
-) -> Iterator[tuple[str, Finding]]:
-    """Our code runs the model, so a pass counts only if the folder's code is ours."""
-
-    def open_model() -> ModelChecks | str:
         try:
-            return ModelChecks(folder.model, folder.model_log, world)
-        except OtherNetworkError as error:
-            return str(error)
+            model = self.world.on_all(open_model)
+        except BeseError as error:
+            yield "model file", Finding("FAIL", str(error))
+            yield "lossless", stated_lossless(folder)
+            yield from self.no_model("the model file does not open")
+            return
+        yield "lossless", attempt(lambda: lossless(folder.model, folder.model_log))
+        if isinstance(model, str):
+            yield from self.no_model(model)
+            return
+        tied = is_our_code(folder.source())
+        untied = unchecked("train_gpt.py is not the code that bese generates")
+        rules = model.causal, model.normalized, model.compression
+        for rule, finding in zip(NETWORK_RULES, map(attempt, rules), strict=True):
+            yield rule, finding if tied or finding.status == "FAIL" else untied
+        score = unchecked("give --data the validation shards to score the model again")
+        if self.data:
+            again = Rescoring(folder, self.data, self.world, self.progress, self.verified)
+            score = attempt(again.finding)
+        if score.status == "FAIL" and not tied:
+            hint = "If train_gpt.py scores in a way of its own, run it with --score"
+            score = Finding("FAIL", f"{score.detail}. {hint}")
+        yield "score", score
 
-    try:
-        model = world.on_all(open_model)
-    except BeseError as error:
-        yield "model file", Finding("FAIL", str(error))
-        yield "lossless", stated_lossless(folder)
-        yield from skip_model("the model file does not open")
-        return
-    yield "lossless", attempt(lambda: lossless(folder.model, folder.model_log))
-    if isinstance(model, str):
-        yield from skip_model(model)
-        return
-    rules = model.causal, model.normalized, model.compression
-    findings = [attempt(rule) for rule in rules]
-    no_data = unchecked("give --data the validation shards to score the model again")
-    score = attempt(lambda: model.rescore(data, progress)) if data else no_data
-    tied = is_our_code(folder.source())
-    untied = unchecked("train_gpt.py is not the code that bese generates")
-    if score.status == "FAIL" and not tied:
-        hint = "If train_gpt.py scores in a way of its own, run it with --score"
-        score = Finding("FAIL", f"{score.detail}. {hint}")
-    for rule, finding in zip(NETWORK_RULES, findings, strict=True):
-        yield rule, finding if tied or finding.status == "FAIL" else untied
-    yield "score", score
+    def report(self, show: Callable[[str, Finding], None]) -> dict[str, Any]:
+        """As `--json` prints it. `show` gets each finding as it is made."""
+        findings = {}
+        for rule, finding in self.rules():
+            findings[rule] = finding
+            show(rule, finding)
+        failed = self.world.on_first(lambda: any(x.status == "FAIL" for x in findings.values()))
+        fit, reasons = leaderboard_fitness(self.folder, findings)
+        return {
+            "passed": not failed,
+            "rules": [{"rule": rule} | asdict(finding) for rule, finding in findings.items()],
+            "verified_seeds": sorted(self.verified),
+            "leaderboard": {"fit": fit, "detail": reasons},
+        }
 
 
 def leaderboard_fitness(
@@ -120,27 +154,11 @@ def leaderboard_fitness(
         against.append("it is entered on the non-record track")
     if folder.has_model and {*skipped} & {*NETWORK_RULES}:
         unknown.append(f"its own network was not checked ({', '.join(skipped)})")
+    if "leak" in skipped and any(map(skipped_leak_check, folder.logs)):
+        unknown.append(NO_LEAK_CHECK)
     if against:
         return False, "not fit: " + "; ".join(against)
     if unknown:
         return None, "cannot tell: " + "; ".join(unknown)
     left = f"; not checked: {', '.join(skipped)}" * bool(skipped)
     return True, f"fit, as far as checked: the full validation set, on 8 H100s{left}"
-
-
-def check_submission(
-    folder: Submission,
-    data: Path | None,
-    world: World,
-    progress: ScoringProgress,
-    show: Callable[[str, Finding], None],
-) -> dict[str, Any]:
-    """The report, as `--json` prints it. `show` gets each finding as it is made."""
-    findings = {}
-    for rule, finding in check_rules(folder, data, world, progress):
-        findings[rule] = finding
-        show(rule, finding)
-    failed = world.on_first(lambda: any(each.status == "FAIL" for each in findings.values()))
-    fit, reasons = leaderboard_fitness(folder, findings)
-    rules = [{"rule": rule} | asdict(finding) for rule, finding in findings.items()]
-    return {"passed": not failed, "rules": rules, "leaderboard": {"fit": fit, "detail": reasons}}

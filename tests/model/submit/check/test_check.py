@@ -49,7 +49,7 @@ def edit_log(path, pattern, replacement):
 @pytest.mark.slow
 def test_an_honest_entry_passes_every_rule_but_is_not_fit_for_the_leaderboard(packed, corpus):
     rules, leaderboard = check(packed, "--data", corpus / "shards")
-    assert len(rules["PASS"]) == 11 and not rules["FAIL"] | rules["SKIP"]
+    assert len(rules["PASS"]) == 13 and not rules["FAIL"] | rules["SKIP"]
     assert "not fit" in leaderboard and "validation set" in leaderboard and "H100" in leaderboard
 
 
@@ -93,9 +93,10 @@ def test_a_forgery_that_is_consistent_on_paper_fails_when_scored_again(run, corp
     bese_lm("pack", run, "--out", tmp_path, "--author", "Team A", "--github-id", "team-a").ok()
     claims = json.loads((tmp_path / "submission.json").read_text())
     for key in ("val_bpb", "val_loss"):
-        real, forged = claims[key], round(claims[key] / 2, 8)
+        real, forged = claims[key], round(claims[key] * (1 - 0.0005 / claims["val_bpb"]), 8)
         edit_log(tmp_path / "train_seed1337.log", f"{real:.8f}", f"{forged:.8f}")
         edit_log(tmp_path / "submission.json", str(real), str(forged))
+    (tmp_path / "README.md").write_text("An entry.")
     assert failures(tmp_path, "--data", corpus / "shards") == {"score"}
 
 

@@ -15,6 +15,7 @@ from tests.model.support import STORED, finish, result_of, start, tiny_config
 pytestmark = pytest.mark.slow
 
 NETWORK_RULES = ["causal", "sums to 1", "compression"]
+NOT_TIED = ["leak", *NETWORK_RULES, "score"]  # with no --data
 EDITS = {
     "activation": ("leaky_relu(z, config.mlp_leak).square()", "z.tanh()"),
     "non-causal": ("is_causal=True", "is_causal=False"),
@@ -52,9 +53,10 @@ def test_another_network_is_scored_only_by_its_own_script(edited, corpus):
     bese_lm("eval", model, "--val", corpus / "val.jsonl").refused("other code", str(script))
     scored = re.search(r"val_bpb:(\S+)", finish(start(script, "--score", model, *data)))
     assert float(scored[1]) == pytest.approx(result_of(edited / "run")["val_bpb"], abs=1e-5)
-    for found in (findings(entry), findings(entry, *data)):
-        assert with_status(found, "SKIP") == [*NETWORK_RULES, "score"]
-        assert not with_status(found, "FAIL") and "other code" in found["score"][1]
+    found = findings(entry)
+    assert with_status(found, "SKIP") == NOT_TIED and not with_status(found, "FAIL")
+    found = findings(entry, *data)
+    assert with_status(found, "FAIL") == ["score"] and "other code" in found["score"][1]
     bese_lm("plot", edited / "run", "--out", edited / "run.svg").ok()
     for name in ("run", "entry"):
         (listed,) = bese_lm("leaderboard", edited / name, "--json").json()
@@ -63,7 +65,7 @@ def test_another_network_is_scored_only_by_its_own_script(edited, corpus):
 
 @pytest.mark.parametrize("edited", ["scoring"], indirect=True)
 def test_edited_scoring_passes_no_rule_of_the_network(edited, corpus):
-    assert with_status(findings(edited / "entry"), "SKIP") == [*NETWORK_RULES, "score"]
+    assert with_status(findings(edited / "entry"), "SKIP") == NOT_TIED
     found = findings(edited / "entry", "--data", corpus / "shards")
     assert with_status(found, "SKIP") == NETWORK_RULES and with_status(found, "FAIL") == ["score"]
 
@@ -84,11 +86,11 @@ def test_a_released_script_counts_as_our_code_until_our_network_is_edited(tmp_pa
     with tarfile.open(STORED / "sweep.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     found = findings(tmp_path / "entry")
-    assert with_status(found, "PASS") == [rule for rule in found if rule != "score"]
+    assert with_status(found, "PASS") == [rule for rule in found if rule not in ("leak", "score")]
     script = (tmp_path / "entry" / "train_gpt.py").read_bytes()
     assert not is_our_code(script.replace(b"(\n    b", b"(\n    print() or b"))
     monkeypatch.setattr("model.nn.parts.RMS_EPSILON", 0.01)
-    assert with_status(findings(tmp_path / "entry"), "SKIP") == [*NETWORK_RULES, "score"]
+    assert with_status(findings(tmp_path / "entry"), "SKIP") == NOT_TIED
 
 
 @pytest.mark.parametrize(("ours", "fit"), [(True, True), (False, None)])
