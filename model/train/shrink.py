@@ -84,53 +84,67 @@ def fixed_names(node: ast.AST) -> list[str]:
     return [node.arg] if isinstance(node, ast.arg) else names
 
 
-def rename_locals(function: ast.FunctionDef) -> None:
-    """They become letters, which repeat from function to function. So does `self`."""
+def rename_locals(function: ast.FunctionDef, own: list[ast.arg]) -> None:
+    """They become letters, which repeat from function to function. So do the parameters `own`."""
     nodes, names = [*ast.walk(function)], names_in(function.body)
     spelt = {name.id for name in names}
     if spelt & SEE_LOCALS or any(isinstance(node, ast.ClassDef) for node in nodes):
         return
-    own = [parameter for parameter in function.args.args[:1] if parameter.arg == "self"]
     fixed = {name for node in nodes if node not in own for name in fixed_names(node)}
     found = *local_variables(function.body), *loop_variables(nodes, names)
-    variables = dict.fromkeys(["self"] * len(own) + [*found])
+    variables = dict.fromkeys([*(parameter.arg for parameter in own), *found])
     free = (letter for letter in ascii_letters if letter not in spelt | fixed)
     letters = dict(zip((name for name in variables if name not in fixed), free, strict=False))
     for name in names:
         name.id = letters.get(name.id, name.id)
     for parameter in own:
-        parameter.arg = letters.get("self", "self")
+        parameter.arg = letters.get(parameter.arg, parameter.arg)
 
 
-def rename_constants(tree: ast.Module) -> None:
-    """Those in capitals that are assigned at the top become a number after an underscore."""
-    nodes, names = [*ast.walk(tree)], names_in([tree])
-    fixed = {name for node in nodes for name in fixed_names(node)}
+def only_called(tree: ast.Module) -> list[ast.FunctionDef]:
+    """The functions at the top whose names nothing can ask for, as none is used as a value."""
+    called = {node.func for node in ast.walk(tree) if isinstance(node, ast.Call)}
+    values = {name.id for name in names_in([tree]) if name not in called}
+    functions = (node for node in tree.body if isinstance(node, ast.FunctionDef))
+    return [f for f in functions if is_plain(f) and f.name not in values and f.name[0] != "_"]
+
+
+def rename_globals(tree: ast.Module) -> None:
+    """Constants in capitals, and functions that are only called, become `_` and a number."""
+    nodes, names, functions = [*ast.walk(tree)], names_in([tree]), only_called(tree)
+    fixed = {name for node in {*nodes} - {*functions} for name in fixed_names(node)}
     fixed |= {node.value for node in nodes if isinstance(node, ast.Constant)}
     fixed |= {node.attr for node in nodes if isinstance(node, ast.Attribute)}
     assigned = (node for node in tree.body if isinstance(node, ast.Assign | ast.AnnAssign))
     constants = [name for name in local_variables(assigned) if name.isupper() and name[1:]]
     spelt = fixed | {name.id for name in names}
+    chosen = dict.fromkeys([*constants, *(function.name for function in functions)])
     free = (short for number in count() if (short := f"_{number}") not in spelt)
-    numbers = dict(zip((name for name in constants if name not in fixed), free, strict=False))
+    numbers = dict(zip((name for name in chosen if name not in fixed), free, strict=False))
     for name in names:
         name.id = numbers.get(name.id, name.id)
+    for function in functions:
+        function.name = numbers.get(function.name, function.name)
 
 
-def shorten_functions(owner: ast.Module | ast.ClassDef, handed_on: set[tuple[type, str]]) -> None:
-    """Triton and torch's custom_op read the annotations of a function that they are handed."""
+def shorten_functions(
+    owner: ast.Module | ast.ClassDef, handed_on: set[tuple[type, str]], keywords: set[object]
+) -> None:
+    """Triton and torch's custom_op read the signature of a function that they are handed."""
     reached_as = ast.Name if isinstance(owner, ast.Module) else ast.Attribute
     for node in owner.body:
         if isinstance(node, ast.ClassDef):
-            shorten_functions(node, handed_on)
+            shorten_functions(node, handed_on, keywords)
         elif isinstance(node, ast.FunctionDef):
-            rename_locals(node)
+            own = [parameter for parameter in node.args.args[:1] if parameter.arg == "self"]
             is_property = "property" in map(last_name, node.decorator_list)
             if is_plain(node) and (is_property or (reached_as, node.name) not in handed_on):
                 node.returns = None
-                for parameter in ast.walk(node.args):
-                    if isinstance(parameter, ast.arg):
-                        parameter.annotation = None
+                parameters = [each for each in ast.walk(node.args) if isinstance(each, ast.arg)]
+                for parameter in parameters:
+                    parameter.annotation = None
+                own = [parameter for parameter in parameters if parameter.arg not in keywords]
+            rename_locals(node, own)
 
 
 class Respeller(ast.NodeTransformer):
@@ -178,8 +192,10 @@ def shrink(source: bytes, *without: str) -> bytes:
     nodes = [*ast.walk(tree)]
     called = {node.func for node in nodes if isinstance(node, ast.Call)}
     loaded = (node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Load))
-    shorten_functions(tree, {(type(n), last_name(n)) for n in loaded if n not in called})
+    keywords: set[object] = {node.arg for node in nodes if isinstance(node, ast.keyword)}
+    keywords |= {node.value for node in nodes if isinstance(node, ast.Constant)}  # as in `**given`
+    shorten_functions(tree, {(type(n), last_name(n)) for n in loaded if n not in called}, keywords)
     for name in without:
         leave_out(tree, name)
-    rename_constants(tree)
+    rename_globals(tree)
     return Respeller(source).text(tree).encode()

@@ -51,7 +51,8 @@ def test_frontiers_script_is_within_its_limit():
     script = build_script(config, bese.load("bese-words8192").to_bytes())
     assert len(script) <= 65_000
     assert "\0" not in script.decode() and b"Respeller" not in unpack_script(script)[1]
-    assert b"def survey_" not in unpack_script(script)[1]
+    survey = b"was shortened"
+    assert survey in readable_script(config, b"") and survey not in unpack_script(script)[1]
 
 
 @pytest.mark.parametrize("tokenizer", [b"\n\x0e\n", b'{"kind":"gpt2"}'])
@@ -74,7 +75,7 @@ def test_a_compact_program_does_what_the_readable_one_does(tmp_path):
     compact, readable = (finish(start(tmp_path / name)) for name in NAMES)
     assert compact == readable == finish(start(STORED / "compact.txt"))
     code = unpack_script(make_compact(READABLE))[1]
-    gone = b"docstring", b"doubled", b"first:", b"helper", b"LIMIT"
+    gone = b"docstring", b"doubled", b"first:", b"helper", b"LIMIT", b"scopes"
     assert not any(word in code for word in gone)
 
 
