@@ -113,7 +113,7 @@ def rename_globals(tree: ast.Module) -> None:
     """Constants in capitals, and functions that are only called, become `_` and a number."""
     nodes, names, functions = [*ast.walk(tree)], names_in([tree]), only_called(tree)
     fixed = {name for node in {*nodes} - {*functions} for name in fixed_names(node)}
-    fixed |= {node.value for node in nodes if isinstance(node, ast.Constant)}
+    fixed |= {str(node.value) for node in nodes if isinstance(node, ast.Constant)}
     fixed |= {node.attr for node in nodes if isinstance(node, ast.Attribute)}
     assigned = (node for node in tree.body if isinstance(node, ast.Assign | ast.AnnAssign))
     constants = [name for name in local_variables(assigned) if name.isupper() and name[1:]]

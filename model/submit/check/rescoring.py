@@ -15,6 +15,7 @@ from model.world import World
 
 # In bpb. A record needs 0.005 nats a token, about 0.002 bpb, and one was accepted on 0.0011.
 RESCORE_TOLERANCE = 0.0002
+OTHER_FORMAT_TOLERANCE = 0.0005  # bf16 on a GPU and fp32 on a CPU round differently
 
 # Opens a display, which is then called with the share of the scoring that is done.
 ScoringProgress = Callable[[], AbstractContextManager[Callable[[float], None]]]
@@ -57,9 +58,10 @@ class Rescoring:
                 return Finding("FAIL", f"--data holds shards of another tokenizer than {name}'s")
             with self.progress() as show:
                 scorer = replace(Scorer.of(self.data, self.world), show_progress=show)
-                found = scorer.final(Predictor(model, self.world.device))[1].bpb
+                found = scorer.final(predictor := Predictor(model, self.world.device))[1].bpb
             claim = logs[seed].scores[-1][1]
-            if abs(found - claim) <= RESCORE_TOLERANCE:
+            alike = str(predictor.network.dtype) == f"torch.{logs[seed].word('dtype')}"
+            if abs(found - claim) <= (RESCORE_TOLERANCE if alike else OTHER_FORMAT_TOLERANCE):
                 sound.append(f"{name} scores {found:.5f}; the log says {claim:.5f}")
                 self.verified.append(int(seed))
             else:

@@ -93,7 +93,7 @@ def test_a_forgery_that_is_consistent_on_paper_fails_when_scored_again(run, corp
     bese_lm("pack", run, "--out", tmp_path, "--author", "Team A", "--github-id", "team-a").ok()
     claims = json.loads((tmp_path / "submission.json").read_text())
     for key in ("val_bpb", "val_loss"):
-        real, forged = claims[key], round(claims[key] * (1 - 0.0005 / claims["val_bpb"]), 8)
+        real, forged = claims[key], round(claims[key] * (1 - 0.0003 / claims["val_bpb"]), 8)
         edit_log(tmp_path / "train_seed1337.log", f"{real:.8f}", f"{forged:.8f}")
         edit_log(tmp_path / "submission.json", str(real), str(forged))
     (tmp_path / "README.md").write_text("An entry.")
