@@ -49,7 +49,8 @@ def is_whole(manifest: dict[str, Any]) -> bool:
         return False
     tokenizer, val = manifest["tokenizer"], manifest["val"]
     same = hashlib.sha256(b64decode(tokenizer["base64"])).hexdigest() == tokenizer["sha256"]
-    return same and tokenizer["bos_id"] < len(tokenizer["token_bytes"]) and bool(val["shards"])
+    scorable = val["bytes"] > 0 and sum(shard["tokens"] for shard in val["shards"]) > 1
+    return same and scorable and tokenizer["bos_id"] < len(tokenizer["token_bytes"])
 
 
 def read_manifest(folder: Path) -> dict[str, Any] | None:

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import torch
 
-import bese
 from bese.data.encode import Encoded, encode_documents
 from bese.data.normalize import normalizer
 from bese.errors import BeseError
@@ -34,7 +33,7 @@ from model.evaluate.itemized import target_log_probs
 from model.evaluate.predictor import Predictor
 from model.evaluate.settings import with_settings
 from model.evaluate.stepwise import sample_tokens
-from model.evaluate.validation import first_documents, open_validation
+from model.evaluate.validation import first_documents, open_validation, tokenizer_of
 from model.export.modelfile import read_model
 from model.settings import Settings
 from model.world import World, local_device
@@ -59,7 +58,7 @@ class LanguageModel:
         self._model = with_settings(world.on_all(lambda: read_model(self.path)), settings, source)
         self._world, self._predictor = world, Predictor(self._model, world.device)
         self._file = self.path.absolute()  # the caller may change its working folder
-        self.tokenizer = bese.loads(self._model.tokenizer)
+        self.tokenizer = tokenizer_of(self._model, str(self.path))
         self.device = world.device
 
     @property

@@ -29,6 +29,8 @@ LEVELS_PER_BIT = 32
 DEEPEST_BITS = 32
 EDGE = 2.0**-24  # of a level; fp64 evaluations of one model differ by far less
 NUDGES = 256
+MOST_ROWS = 64
+SMALLEST_SHARE = 2.0**-24  # that the range coder gives every token
 
 Advance = Callable[[int, int], None]  # called with tokens just done, and tokens in all
 
@@ -56,6 +58,16 @@ def coding_weights(levels: np.ndarray, nudges: np.ndarray) -> np.ndarray:
     return level_weights()[(levels + nudges[:, None] / NUDGES).astype(np.int64)]
 
 
+def least_bits(shares: np.ndarray, vocab: int) -> float:
+    """What tokens of these probabilities take at least, however the range coder rounds them."""
+    return -np.log2(shares * (1 - vocab * SMALLEST_SHARE) + 3 * SMALLEST_SHARE).sum()
+
+
+def room_in(payload: bytes) -> int:
+    """In bits, with the coder's state. A decoder goes on for ever past the end of its input."""
+    return 8 * len(payload) + 64
+
+
 @dataclass
 class Lanes:
     """How `count` tokens are laid out: lanes of `length`, `rows` of them at a time."""
@@ -79,14 +91,19 @@ class Lanes:
             or (documents and keeps_apart(model))
         ):
             lanes = 1
-        rows = min(64, 2**14 // window, 2**26 // (window * vocab))
+        rows = min(MOST_ROWS, 2**14 // window, 2**26 // (window * vocab))
         return Lanes(count, max(1, math.ceil(count / lanes)), max(1, rows))
 
+    def fit_in(self, payload: bytes, vocab: int) -> bool:
+        """Whether a file can truly have this layout, were all its tokens certain."""
+        laid_out = 0 < self.rows <= MOST_ROWS and 0 < self.length <= max(1, self.count)
+        return laid_out and self.count * least_bits(np.ones(1), vocab) <= room_in(payload)
+
     def groups(self) -> Iterator[np.ndarray]:
-        """(rows, length): the place of each token. Places from `count` on are padding."""
-        for start in range(0, self.count, self.rows * self.length):
-            rows = min(self.rows, math.ceil((self.count - start) / self.length))
-            yield start + np.arange(rows * self.length).reshape(rows, self.length)
+        """(rows,): the place at which each lane starts. Places from `count` on are padding."""
+        size = self.rows * self.length
+        for start in range(0, self.count, size):
+            yield np.arange(start, min(start + size, self.count), self.length)
 
 
 class TokenCoder:
@@ -95,15 +112,18 @@ class TokenCoder:
         self.bos_id = model.config.bos_id
         self.family = stream.model.Categorical(perfect=False)
 
-    def start_rows(self, places: np.ndarray) -> torch.Tensor:
-        shape = (len(places), places.shape[1] + 1)
-        return torch.full(shape, self.bos_id, device=self.predictor.device)
+    def start_rows(self, rows: int, length: int) -> torch.Tensor:
+        """BOS, and then room that takes memory only as it is filled."""
+        tokens = torch.empty(rows, length + 1, dtype=torch.int64, device=self.predictor.device)
+        tokens[:, 0] = self.bos_id
+        return tokens
 
     def encode(self, ids: np.ndarray, lanes: Lanes, advance: Advance) -> bytes:
         """Predicts a window at a time, as scoring does. Adds what it nudged to `lanes`."""
         encoder = stream.queue.RangeEncoder()
-        for places in lanes.groups():
-            tokens, done = self.start_rows(places), 0
+        for starts in lanes.groups():
+            places = starts[:, None] + np.arange(lanes.length)
+            tokens, done = self.start_rows(*places.shape), 0
             tokens[:, 1:] = torch.from_numpy(ids.take(places, mode="clip").astype(np.int64))
             for log_probs in predictions(self.predictor, tokens, lanes.length):
                 start, done = done, done + log_probs.shape[1]
@@ -122,17 +142,20 @@ class TokenCoder:
     def decode(self, payload: bytes, lanes: Lanes, advance: Advance) -> np.ndarray:
         """Each prediction is made from the tokens decoded so far, and from nothing else."""
         decoder = stream.queue.RangeDecoder(np.frombuffer(payload, "<u4").astype(np.uint32))
-        ids = np.zeros(lanes.count, np.int64)
-        for places in lanes.groups():
-            tokens, continuation = (
-                self.start_rows(places),
-                Continuation(self.predictor, len(places)),
-            )
+        ids, room = np.zeros(lanes.count, np.int64), float(room_in(payload))
+        for starts in lanes.groups():
+            tokens = self.start_rows(len(starts), lanes.length)
+            continuation = Continuation(self.predictor, len(starts))
             for step in range(lanes.length):
-                order = places[:, step][places[:, step] < lanes.count]
+                order = step + starts[step + starts < lanes.count]
                 levels = levels_of(continuation.log_probs(tokens[:, : step + 1]))[: len(order)]
                 nudges = np.array([lanes.nudges.get(place, 0) for place in order.tolist()])
-                ids[order] = decoder.decode(self.family, coding_weights(levels, nudges))
+                weights = coding_weights(levels, nudges)
+                ids[order] = found = decoder.decode(self.family, weights)
+                shares = weights[np.arange(len(order)), found] / weights.sum(1)
+                if (room := room - least_bits(shares, weights.shape[1])) < 0:
+                    raise ValueError("the words end before the tokens do")
+                tokens[:, step + 1] = self.bos_id  # in a lane that has ended
                 tokens[: len(order), step + 1] = torch.from_numpy(ids[order])
                 advance(len(order), lanes.count)
         return ids

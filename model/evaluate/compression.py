@@ -10,12 +10,13 @@ from dataclasses import asdict, replace
 import numpy as np
 import torch
 
-import bese
 from bese.errors import BeseError
-from bese.text_files import refuse_lfs_pointer
+from bese.text_files import refuse_lfs_pointer, shallow
 from bese.tokenizers.pieces import split_documents
 from model.config import EvalConfig
 from model.evaluate.coder import Advance, Lanes, TokenCoder
+from model.evaluate.settings import with_settings
+from model.evaluate.validation import tokenizer_of
 from model.export.modelfile import decode_model
 
 MAGIC, VERSION = b"BESZ", 2
@@ -44,7 +45,7 @@ class Compressor:
     def __init__(self, model_file: bytes, source: str, device: torch.device) -> None:
         self.model, self.device = decode_model(model_file, source), device
         self.model_id = hashlib.sha256(model_file).digest()[:4]
-        self.tokenizer = bese.loads(self.model.tokenizer)
+        self.tokenizer = tokenizer_of(self.model, source)
 
     def restore(self, ids: np.ndarray, version: int) -> bytes:
         if version == OF_BYTES:
@@ -108,14 +109,20 @@ class Compressor:
             )
         settings_end = HEADER.size + settings_bytes
         start = settings_end + nudged * NUDGE.size
+        lanes, payload = Lanes(*layout), body[start:]
         try:
-            changed = json.loads(b"{" + body[HEADER.size : settings_end] + b"}")
-            model = replace(self.model, scoring=replace(self.model.scoring, **changed))
-            lanes = Lanes(*layout)
-            lanes.nudges = dict(NUDGE.iter_unpack(body[settings_end:start]))
-            ids = TokenCoder(model, self.device).decode(body[start:], lanes, advance)
+            if start > len(body) or not lanes.fit_in(payload, self.model.config.vocab_size):
+                raise ValueError(f"it cannot hold the {lanes.count:,} tokens that it lays out")
+            changed = shallow(json.loads, b"{" + body[HEADER.size : settings_end] + b"}")
+            model = with_settings(self.model, {f"eval.{k}": changed[k] for k in changed}, source)
+        except (TypeError, ValueError) as error:
+            cause = str(error).removesuffix(".")
+            raise BeseError(f"{source} is damaged: {cause:.200}. Use an intact copy.") from None
+        lanes.nudges = dict(NUDGE.iter_unpack(body[settings_end:start]))
+        try:
+            ids = TokenCoder(model, self.device).decode(payload, lanes, advance)
             data = self.restore(ids, version)
-        except (AssertionError, TypeError, ValueError, struct.error):  # as from impossible words
+        except (AssertionError, ValueError):  # as from impossible words
             data = None
         if data is None or text_id(data) != expected:
             raise BeseError(

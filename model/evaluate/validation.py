@@ -8,16 +8,25 @@ import numpy as np
 from bese.data.dataset import Dataset, open_shards
 from bese.data.encode import Encoded
 from bese.errors import BeseError
+from bese.formats import parse_tokenizer
 from bese.tokenizers.contract import Tokenizer
 from bese.tokenizers.pieces import split_documents
 from model.config import DataConfig
-from model.export.modelfile import TrainedModel
+from model.export.modelfile import MODEL_FORMAT, TrainedModel
+
+
+def tokenizer_of(model: TrainedModel, source: str) -> Tokenizer:
+    tokenizer = parse_tokenizer(model.tokenizer, f"the tokenizer in {source}")
+    if (tokenizer.vocab_size, tokenizer.bos_id) != (model.config.vocab_size, model.config.bos_id):
+        raise MODEL_FORMAT.damaged(source, "its tokenizer is not its network's")
+    return tokenizer
 
 
 def open_validation(named: DataConfig, model: TrainedModel, source: Path) -> Dataset:
     tokenizer = Path(named.tokenizer) if named.tokenizer else None
     data = open_shards(Path(named.path), tokenizer, need_train=False)
-    if data.tokenizer != model.tokenizer:
+    own = model.tokenizer, model.config.vocab_size, model.config.bos_id
+    if (data.tokenizer, data.vocab_size, data.bos_id) != own:
         raise BeseError(
             f"{named.path} holds shards of another tokenizer than {source}'s. "
             "Name shards that were prepared with the model's tokenizer."

@@ -80,8 +80,8 @@ def round_weights(
 def open_stream(archive: Archive) -> None:
     """Puts the arrays that the trellis stream holds in its place."""
     listed = archive.meta["trellis"]
-    require_room([shape for shape, _, _ in listed.values()], archive.stored_bytes[STREAM])
     tilings = {n: Tiling(*[1, *shape][-3:], *tiles) for n, (shape, tiles, _) in listed.items()}
+    require_room([[tiling.size] for tiling in tilings.values()], archive.stored_bytes[STREAM])
     rounded = read_codes(archive.arrays.pop(STREAM).tobytes(), tilings)
     archive.arrays.update(trellis_arrays(rounded, {name: listed[name][0] for name in listed}))
     del archive.stored_bytes[STREAM]

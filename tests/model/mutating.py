@@ -4,11 +4,13 @@ import hashlib
 import json
 import lzma
 import zlib
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 import numpy as np
 
 from bese.data.manifest import json_sha256
+from model.config import EvalConfig
+from model.evaluate.compression import HEADER
 from model.export.archive import (
     ARCHIVE_PREFIX,
     DIGEST_BYTES,
@@ -147,6 +149,31 @@ def mutated_archive(blob, random):
 
 def with_crc(body):
     return body + zlib.crc32(body).to_bytes(4, "little")
+
+
+def edited_compressed(blob, settings=None, **sizes):
+    """With other settings, as JSON text, or other sizes in its header."""
+    *opening, size, count, length, rows, nudges = HEADER.unpack_from(blob)
+    rest = blob[HEADER.size : -4]
+    settings = rest[:size] if settings is None else settings
+    layout = {"count": count, "length": length, "rows": rows, "nudges": nudges} | sizes
+    return with_crc(HEADER.pack(*opening, len(settings), *layout.values()) + settings + rest[size:])
+
+
+def mutated_compressed(blob, random):
+    match random.choice(["sizes", "settings", "header", "words"]):
+        case "sizes":
+            names = random.sample(["count", "length", "nudges"], random.randint(1, 2))
+            size = random.choice([0, 1, 7, 5000, 10**7, 2**31, 2**32 - 1])
+            rows = random.choice([0, 1, 1, 2, 64, 255])
+            return edited_compressed(blob, rows=rows, **dict.fromkeys(names, size))
+        case "settings":
+            usual = asdict(EvalConfig(by_document=True))
+            changed = {k: other_value(usual[k], random) for k in random.sample([*usual], 2)}
+            return edited_compressed(blob, json.dumps(changed)[1:-1].encode())
+        case "header":
+            return with_crc(edit_bytes(blob[: HEADER.size], random) + blob[HEADER.size : -4])
+    return with_crc(blob[: HEADER.size] + edit_bytes(blob[HEADER.size : -4], random))
 
 
 def save_manifest(folder, manifest):

@@ -14,7 +14,7 @@ from bese.data.prepare import prepare
 from model.config import ExportConfig
 from model.export.modelfile import encode_model
 from tests.model.capped import cap_memory, in_time
-from tests.model.mutating import mutate_shards, mutated_archive
+from tests.model.mutating import mutate_shards, mutated_archive, mutated_compressed
 from tests.model.support import ADAPTING, STORED, random_model, sets
 
 VAL = STORED / "val.txt"
@@ -33,6 +33,16 @@ class Trials:
         dense = {"model.skips": "dense", "model.two_lanes": True}
         for coder, settings in ("lzma", ADAPTING), ("zlib", dense), ("ans", {}):
             self.models.append(encode_model(random_model(settings), 0.3, ExportConfig(coder=coder)))
+        self.compressed = {}
+        for name in ("sliding", "adapting"):
+            model, out = STORED / f"{name}.bin", folder / name
+            in_time("bese-lm", "compress", model, VAL, "--out", out).ok()
+            self.compressed[model] = out.read_bytes()
+
+    def compressed_file(self, here, random):
+        model, blob = random.choice([*self.compressed.items()])
+        (here / "z").write_bytes(mutated_compressed(blob, random))
+        return "bese-lm", "decompress", model, here / "z", "--out", here / "text"
 
     def model(self, here, random):
         path = here / "model.bin"

@@ -6,16 +6,27 @@ import shutil
 import numpy as np
 import pytest
 
+import bese
 from model.config import ExportConfig
 from model.export.modelfile import encode_model
 from tests.commands import bese_lm
 from tests.model.capped import capped_outcomes
-from tests.model.mutating import OpenArchive, nested, save_manifest
+from tests.model.mutating import OpenArchive, edited_compressed, nested, save_manifest
 from tests.model.support import ROOT, STORED, finish, random_model, start
 
 BILLIONS = 4 * 10**9
 KEPT, VAL = STORED.with_name("version3"), STORED / "val.txt"
 DEPTHS = [101, 900, 100_000]
+COMPRESSED = [
+    ({"count": BILLIONS}, "cannot hold the 4,000,000,000 tokens"),
+    ({"count": BILLIONS, "length": BILLIONS}, "cannot hold"),
+    ({"length": BILLIONS}, "cannot hold"),
+    ({"nudges": BILLIONS}, "cannot hold"),
+    ({"count": 10**7, "length": 10**7}, "does not decode"),  # it stops where its words end
+    ({"settings": b'"stride":%d' % BILLIONS}, "eval.stride"),
+    ({"settings": b'"ttt_chunk":%d' % BILLIONS}, "eval.ttt_chunk"),
+    ({"settings": b'"tilt":' + nested(30_000)}, "nested over 100"),
+]
 
 
 def declaring_billions():
@@ -39,6 +50,7 @@ def declaring_billions():
         ("eval", {"ttt_rank": BILLIONS}, "eval.ttt_rank"),
         ("eval", {"stride": BILLIONS}, "do not fit"),
         ("trellis", {"wq": [[2, 50_000, 50_000], [1, 1], 0]}, "declares 5,000,0"),
+        ("trellis", {"wq": [[0, 2, 50_000, 50_000], [1, 1], 0]}, "declares 5,000,0"),
     ):
         archive = OpenArchive.of((KEPT / "trellis.bin").read_bytes())
         archive.meta[section] |= changes
@@ -57,6 +69,11 @@ def test_billions_of_items_are_refused(tiny, run, tmp_path):
         archive.index[0][1], archive.index[0][3] = codec, [1, BILLIONS]
         (folder / name).write_bytes(archive.sealed())
         cases.append((["train", *tiny, "--out", folder, "--resume"], (name, "damaged")))
+    for number, (changes, words) in enumerate(COMPRESSED):
+        blob = edited_compressed((STORED / "sliding.bz").read_bytes(), **changes)
+        (path := tmp_path / f"{number}.bz").write_bytes(blob)
+        command = ["decompress", STORED / "sliding.bin", path, "--out", tmp_path / "text"]
+        cases.append((command, (path.name, words)))
     outcomes = capped_outcomes([["bese-lm", *command] for command, _ in cases])
     for outcome, (_, words) in zip(outcomes, cases, strict=True):
         outcome.refused(*words)
@@ -76,6 +93,15 @@ def test_arrays_that_scoring_cannot_use_are_refused(name, edit, tmp_path):
     archive.put(archive.place(name), edit(archive.array(archive.place(name))))
     (tmp_path / "model.bin").write_bytes(archive.sealed())
     bese_lm("eval", tmp_path, "--val", VAL).refused("model.bin", "do not fit")
+
+
+def test_a_tokenizer_that_is_not_the_networks_is_refused(tmp_path):
+    archive, path = OpenArchive.of((STORED / "sliding.bin").read_bytes()), tmp_path / "model.bin"
+    larger = np.frombuffer(bese.load("bese-words1024").to_bytes(), np.uint8)
+    archive.put(archive.place("tokenizer"), larger)
+    path.write_bytes(archive.sealed())
+    bese_lm("eval", path, "--val", VAL).refused("model.bin", "not its network's")
+    bese_lm("compress", path, VAL, "--out", tmp_path / "z").refused("not its network's")
 
 
 @pytest.mark.parametrize("depth", DEPTHS)
@@ -119,6 +145,7 @@ def test_deep_nesting_beside_shards_and_in_a_run_is_refused(depth, corpus, run, 
     [
         lambda manifest: manifest.pop("train"),
         lambda manifest: manifest["val"].update(bytes="many"),
+        lambda manifest: manifest["val"].update(bytes=0),
         lambda manifest: manifest["val"].update(shards=[]),
         lambda manifest: manifest["tokenizer"].update(base64="A"),
         lambda manifest: manifest["tokenizer"].update(bos_id=BILLIONS),
@@ -133,7 +160,7 @@ def test_a_manifest_that_lacks_a_part_is_refused(edit, corpus, run, tmp_path):
 
 @pytest.mark.slow
 def test_no_mutated_file_gives_a_traceback_or_a_hang():
-    counts = ["model=80", "shards=25", "weights=15", "checkpoint=15"]
+    counts = ["model=60", "compressed_file=30", "shards=20", "weights=12", "checkpoint=12"]
     output = finish(start("-m", "tests.model.mutation_trials", 0, *counts, cwd=ROOT))
     for kind, endings in json.loads(output.splitlines()[-1]).items():
         assert "refused" in endings and endings.keys() <= {"used", "refused"}, (kind, endings)

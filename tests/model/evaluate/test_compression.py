@@ -2,8 +2,10 @@ import random
 import struct
 import zlib
 
+import numpy as np
 import pytest
 import torch
+from constriction import stream
 
 from bese.data.documents import read_documents
 from model.evaluate import coder
@@ -82,6 +84,18 @@ def test_large_differences_in_arithmetic_are_detected(run, tmp_path, monkeypatch
     blur_predictions(monkeypatch, 0.01)
     decompress(run, tmp_path).refused("checksum")
     assert not (tmp_path / "back").exists()
+
+
+@pytest.mark.parametrize("sharpness", [0, 3, 40])
+def test_no_true_file_is_shorter_than_the_decoder_expects(sharpness):
+    random = np.random.default_rng(0)
+    weights = np.exp(sharpness * random.standard_normal((3000, 288)))
+    ids = np.where(random.random(3000) < 0.01, 287, weights.argmax(1)).astype(np.int32)
+    encoder = stream.queue.RangeEncoder()
+    encoder.encode(ids, stream.model.Categorical(perfect=False), weights)
+    bits = 32 * len(encoder.get_compressed())
+    least = coder.least_bits(weights[np.arange(3000), ids] / weights.sum(1), 288)
+    assert 0.9 * bits < least <= bits
 
 
 def test_a_wrong_model_is_detected(run, sweep, tmp_path):
