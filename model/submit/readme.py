@@ -75,8 +75,8 @@ of the runs that were packed. If `model.bin` lies elsewhere, add `--model FILE`.
 COMPACT = f"""
 Its code is compressed, and unpacks itself. Read `{READABLE_NAME}` in its place: that is the
 same program, as `bese-lm check` shows. Nothing needs it to run, so its bytes do not count."""
-OFFICIAL = """This is the challenge's full validation set, as far as bese knows it: the counts are the
-  published ones, and the first 200 documents are the same."""
+OFFICIAL = """This is the challenge's full validation set, as far as bese knows it: the counts
+  are the published ones, and the first 200 documents are the same."""
 LOSSLESS = """The tokens restore the text exactly, so the model can
 compress it to the size that its score implies. A decoder cannot look ahead, so that proves the
 above. With the bese package:
