@@ -122,6 +122,18 @@ def parse_assignments(assignments: Sequence[str]) -> Settings:
     return settings
 
 
+def with_implied(asked: Settings) -> Settings:
+    """A user who gives a tilt's strength, or turns a way of scoring off, need name nothing else."""
+    implied: Settings = {}
+    if asked.get("eval.tilt") or asked.get("eval.memory"):
+        implied["eval.fit_tilt"] = False
+    if asked.get("eval.by_document") is False:
+        implied |= {"eval.memory": 0.0, "eval.global_documents": 0}
+    if asked.get("eval.ttt_rank") == 0:
+        implied["eval.global_documents"] = 0
+    return implied | asked
+
+
 def user_settings(
     seed: int | None, data: Path | None, assignments: Sequence[str], init_from: Path | None = None
 ) -> Settings:
@@ -132,7 +144,7 @@ def user_settings(
         for name, key in ENVIRONMENT_NAMES.items()
         if os.environ.get(name)
     }
-    settings |= parse_assignments(assignments)
+    settings |= with_implied(parse_assignments(assignments))
     if seed is not None:
         settings["train.seed"] = seed
     if data is not None:

@@ -6,13 +6,14 @@ only numpy, and sentencepiece for a folder with such a model and no manifest.
 
 import json
 from base64 import b64decode
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from bese.data.manifest import UNFINISHED_NAME, read_manifest, shards_fingerprint
+from bese.data.manifest import UNFINISHED_NAME, json_sha256, read_manifest, shards_fingerprint
 from bese.data.official import OFFICIAL_MODEL_DIGEST, OFFICIAL_SHARD_TOKENS, OFFICIAL_VAL_TOKENS
 from bese.data.rereading import check_origins, read_back
 from bese.data.shards import SHARD_REMEDY, Shard, file_sha256, find_shards, shard_count
@@ -54,6 +55,12 @@ class Dataset:
             and self.val_tokens != OFFICIAL_VAL_TOKENS
         )
         return self.official_text and self.normalization == "challenge" and not miscounted
+
+    def sha256(self) -> str:
+        """Of every token. With no manifest, `fingerprint` takes only each shard's first few."""
+        with ThreadPoolExecutor() as pool:
+            marks = pool.map(lambda x: x.sha256 or file_sha256(x.path), self.train + self.val)
+            return json_sha256([self.tokenizer_sha256, self.val_text_id, [*marks]])
 
 
 def open_dataset(

@@ -35,7 +35,7 @@ from model.evaluate.settings import with_settings
 from model.evaluate.stepwise import sample_tokens
 from model.evaluate.validation import first_documents, open_validation, tokenizer_of
 from model.export.modelfile import read_model
-from model.settings import Settings
+from model.settings import Settings, with_implied
 from model.world import World, local_device
 
 MOST_NEW_TOKENS = 10**7
@@ -55,6 +55,7 @@ class LanguageModel:
     @torch.inference_mode(False)
     def __init__(self, path: Path, settings: Settings, source: str, world: World) -> None:
         self.path = world.on_all(lambda: find_model_file(path))
+        settings = with_implied(settings)
         self._model = with_settings(world.on_all(lambda: read_model(self.path)), settings, source)
         self._world, self._predictor = world, Predictor(self._model, world.device)
         self._file = self.path.absolute()  # the caller may change its working folder

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from bese.cli.shared import AsJson, printable
 from model.cli.options import Assignments, ConfigName, DataFolder, InitFrom, Ranks, Wandb
-from model.settings import note_unread_variables, parse_assignments
+from model.settings import note_unread_variables, parse_assignments, with_implied
 from model.submit.runs.clone import warn_if_clone_differs
 from model.train.terminal import forgive_lost_output
 
@@ -84,7 +84,8 @@ def export(
     forgive_lost_output()
     warn_if_clone_differs()
     note_unread_variables()
-    settings, ranks = parse_assignments(assignments or []), count_ranks(nproc_per_node)
+    settings = with_implied(parse_assignments(assignments or []))
+    ranks = count_ranks(nproc_per_node)
     require_after_training(settings)
     if ranks > 1:
         flags = as_flags(assignments or [], out=out, data=data)

@@ -11,7 +11,7 @@ from typer import Argument, Option
 from bese.cli.shared import AsJson, Field, printable, whole_output
 from bese.errors import BeseError
 from model.cli.options import Assignments, DataFolder, ModelFile
-from model.settings import note_unread_variables, parse_assignments
+from model.settings import note_unread_variables, parse_assignments, with_implied
 
 if TYPE_CHECKING:
     from model.api.loaded import LanguageModel
@@ -126,7 +126,8 @@ def convert(
     if out.is_file() and any(f.exists() and out.samefile(f) for f in (model_file, source)):
         raise BeseError(f"--out {out} is also an input. Name another file.")
     compressor = Compressor(model_file.read_bytes(), str(model_file), local_device())
-    scoring = with_settings(compressor.model, parse_assignments(sets or []), "--set").scoring
+    settings = with_implied(parse_assignments(sets or []))
+    scoring = with_settings(compressor.model, settings, "--set").scoring
     if split:
         documents = documents_in(source)
         before = "".join(documents).encode(errors="replace")

@@ -93,7 +93,8 @@ class MatchIndex:
         self.earlier = text.new_full((len(MATCH_LENGTHS), len(text) + 1), -1)
         for earlier, length in zip(self.earlier, MATCH_LENGTHS, strict=True):
             before = pad(hashes, (length // 2, 0))[: len(text)]
-            hashes = before.add_(hashes, alpha=0x1E3779B97F4A7C15 + 2 * length)  # wraps around
+            power = pow(0x1E3779B97F4A7C15, length // 2, 2**63)
+            hashes = before.add_(hashes, alpha=power)  # wraps around
             ranked, order = hashes.sort(stable=True)
             earlier[order[1:]] = order[:-1].int().where(ranked[1:] == ranked[:-1], -1)
 

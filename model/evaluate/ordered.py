@@ -1,6 +1,6 @@
 """Predicting a text in its own order, as a coder must, with all that scoring carries along it."""
 
-from collections import defaultdict
+from array import array
 from collections.abc import Iterator
 from itertools import pairwise
 
@@ -28,8 +28,10 @@ class RunningTilt:
 
     def __init__(self, predictor: Predictor) -> None:
         self.predictor, self.mixer = predictor, Mixer(predictor.model.scoring, predictor.device)
-        self.text: list[int] = []
-        self.places: dict[tuple[int, ...], list[int]] = defaultdict(list)  # latest first
+        self.text = array("H")
+        # For each match length: the last place of each context, and the one before each place.
+        self.latest: list[dict[bytes, int]] = [{} for _ in MATCH_LENGTHS]
+        self.earlier = [array("i") for _ in MATCH_LENGTHS]
         self.block: list[tuple[Tensor, Tensor]] = []
         self.waiting: tuple[Evidence, Tensor] | None = None  # a prediction, for its target
 
@@ -37,11 +39,13 @@ class RunningTilt:
         """Adds `token` to the text. The follower and the distance of each match that it ends."""
         place, found = len(self.text), []
         self.text.append(token)
-        for length in MATCH_LENGTHS:
-            earlier = self.places[length, *self.text[-length:]]
-            found += [(self.text[at + 1], place - at) for at in earlier]
-            found += [(0, 0)] * (MATCH_DEPTH - len(earlier))
-            earlier[:] = [place, *earlier[: MATCH_DEPTH - 1]]
+        for length, latest, earlier in zip(MATCH_LENGTHS, self.latest, self.earlier, strict=True):
+            context, at = self.text[-length:].tobytes(), place
+            earlier.append(latest.get(context, -1))
+            latest[context] = place
+            for _ in range(MATCH_DEPTH):
+                at = earlier[at] if at >= 0 else at
+                found.append((self.text[at + 1], place - at) if at >= 0 else (0, 0))
         return found
 
     def learn(self, target: Tensor) -> None:

@@ -122,6 +122,8 @@ class Reader:
         """`predict`, and only then adapt to the span's targets. -1 pads a row that has ended."""
         rows, end = len(tokens), span.end - skipped
         learns = self.adapters is not None and end + 1 < tokens.shape[1]
+        # A lone BOS gives queries and keys only rounding noise, which so small an epsilon follows.
+        learns &= span.end > 1 or self.scoring.ttt_adapters == "fixed"
         weights = [each.requires_grad_(learns) for each in self.weights(rows)]
         with torch.set_grad_enabled(learns):
             logits, log_probs = self.predict(self.history(tokens, span, skipped), span, weights)

@@ -137,11 +137,13 @@ def pack_runs(source: Path, out: Path, credits: Credits) -> dict[str, Any]:
     tokenizer = bese.loads(
         stored_tokenizer(shown.folder.model.read_bytes(), str(shown.folder.model))
     )
+    log = shown.folder.log.read_text(errors="replace")
     texts = {
         "submission.json": json.dumps(submission, indent=2) + "\n",
         "README.md": submission_readme(submission, runs, tokenizer),
         "requirements.txt": requirements(shown),
-        SHARDS_SCRIPT: shards_script(shown.result, tokenizer),
+        SHARDS_SCRIPT: shards_script(shown.result, tokenizer, log),
+        ".gitattributes": "* -text\n",  # other line ends would change the size and the checksums
     }
     out = out.resolve()
     with draft_folder(out.parent, f".{out.name}.") as draft:

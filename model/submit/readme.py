@@ -121,7 +121,8 @@ def attention_command(packages: dict[str, str]) -> str:
     if "flash_attn_3" not in packages:
         return ""
     torch = "".join(filter(str.isdigit, requirement("torch", packages)))
-    return f"\n    pip install --no-deps flash_attn_3 --find-links {FLASH_WHEELS.format(torch)}"
+    pinned = requirement("flash_attn_3", packages)
+    return f"\n    pip install --no-deps {pinned} --find-links {FLASH_WHEELS.format(torch)}"
 
 
 def submission_readme(

@@ -9,6 +9,7 @@ from bese.data.official import OFFICIAL_SHARD_TOKENS
 from bese.tokenizers.contract import Tokenizer
 from model.submit.bundle import bundle
 from model.submit.script import IMPORTS, ROOT, in_quotes
+from model.train.folder import logged_values
 from model.train.result import RunResult
 
 SHARDS_SCRIPT = "make_shards.py"
@@ -52,7 +53,7 @@ def character_classes() -> dict[str, str]:
     }
 
 
-def shards_script(result: RunResult, tokenizer: Tokenizer) -> str:
+def shards_script(result: RunResult, tokenizer: Tokenizer, log: str = "") -> str:
     recipe = {
         "file": tokenizer_name(tokenizer),
         "kind": tokenizer.kind,
@@ -62,7 +63,7 @@ def shards_script(result: RunResult, tokenizer: Tokenizer) -> str:
         "normalization": result.normalization,
         **(result.preparation or USUAL_PREPARATION),
         "val_text_id": result.val_text_id,
-        "fingerprint": result.data_fingerprint,
+        "fingerprint": min(logged_values(log, "shards_sha256"), default=result.data_fingerprint),
         "classes": character_classes(),
         "token_bytes": tokenizer.token_bytes.tolist(),
     }

@@ -26,7 +26,10 @@ def is_other_h100(hardware: str) -> bool:
 
 
 def is_eight_h100s(hardware: str) -> bool:
-    return all(map(EIGHT_H100S.search, hardware.lower().split(";"))) and not is_other_h100(hardware)
+    parts = re.split(
+        r";|, (?=\d+x nvidia )", hardware.lower()
+    )  # as our logs list starts, and kinds
+    return all(map(EIGHT_H100S.search, parts)) and not is_other_h100(hardware)
 
 
 def track_of(comparable: bool, hardware: str, size: float, *seconds: float) -> str:

@@ -75,7 +75,7 @@ def set_up(config: Config, data: Dataset, script: bytes, world: World, log: RunL
         say("note: the first 200 validation documents match; the rest, only by counts and variety")
     elif has_official_counts(data.val_documents, data.val_bytes):
         say("warning: validation has the official counts, but has not passed as the official text")
-    for line in statements(config, data):
+    for line in [] if world.rank else statements(config, data):
         say(line)
     say(f"model_params:{plan.parameters} planned_bits_per_weight:{plan.bits:.2f}")
     if plan.step == COARSEST_STEP:

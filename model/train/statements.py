@@ -23,7 +23,7 @@ def package_versions() -> dict[str, str]:
 def statements(config: Config, data: Dataset) -> list[str]:
     """The settings of `data` only say where the shards lie, so their digests stand in for them."""
     lines = [
-        f"val_text_id:{data.val_text_id} data_fingerprint:{data.fingerprint}",
+        f"val_text_id:{data.val_text_id} shards_sha256:{data.sha256()}",
         " ".join(f"{key}:{value}" for key, value in data.preparation.items()),
         "packages " + " ".join(f"{name}=={number}" for name, number in package_versions().items()),
     ]

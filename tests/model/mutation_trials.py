@@ -13,6 +13,7 @@ import bese
 from bese.data.prepare import prepare
 from model.config import ExportConfig
 from model.export.modelfile import encode_model
+from tests.commands import bese_lm
 from tests.model.capped import cap_memory, in_time
 from tests.model.mutating import mutate_shards, mutated_archive, mutated_compressed
 from tests.model.support import ADAPTING, STORED, random_model, sets
@@ -52,6 +53,15 @@ class Trials:
         name, *flags = random.choice(uses)
         return "bese-lm", name, path, *flags
 
+    def entry(self, here, random):
+        if not (entry := self.data.with_name("entry")).exists():
+            run, brief = entry.with_name("run"), sets("train.iterations=2")
+            flags = ["--config", STORED / "recipe.toml", "--data", self.data, "--out", run, *brief]
+            bese_lm("train", *flags).ok()
+            bese_lm("pack", run, "--out", entry, "--author", "A", "--github-id", "a").ok()
+        (here / "m").write_bytes(mutated_archive((entry / "model.bin").read_bytes(), random))
+        return "bese-lm", "check", entry, "--model", here / "m", "--data", self.data
+
     def weights(self, here, random):
         run = shutil.copytree(KEPT, here / "run")
         weights = mutated_archive((KEPT / "weights.bin").read_bytes(), random)
@@ -80,7 +90,8 @@ def ending(command, seed):
         outcome = in_time(*command)
         if outcome.status == 0:
             return "used"
-        outcome.refused()
+        if "FAIL" not in outcome.out:
+            outcome.refused()
         return "refused"
     except KeyboardInterrupt:
         raise

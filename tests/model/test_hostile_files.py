@@ -161,6 +161,7 @@ def test_a_manifest_that_lacks_a_part_is_refused(edit, corpus, run, tmp_path):
 @pytest.mark.slow
 def test_no_mutated_file_gives_a_traceback_or_a_hang():
     counts = ["model=60", "compressed_file=30", "shards=20", "weights=12", "checkpoint=12"]
+    counts.append("entry=6")
     output = finish(start("-m", "tests.model.mutation_trials", 0, *counts, cwd=ROOT))
     for kind, endings in json.loads(output.splitlines()[-1]).items():
         assert "refused" in endings and endings.keys() <= {"used", "refused"}, (kind, endings)

@@ -143,3 +143,21 @@ def test_a_bos_id_that_is_overridden_gets_a_note(corpus, caplog, bos_id):
     config, _ = open_training_data(tiny_config({"model.bos_id": bos_id}), corpus / "shards")
     assert config.model.bos_id == 1
     assert ("model.bos_id is the tokenizer's 1, not 7" in caplog.text) == (bos_id == 7)
+
+
+def scoring_of(name, *assignments):
+    return load_config(find_config(name, {}), user_settings(None, None, assignments)).eval
+
+
+def test_a_strength_that_the_user_gives_is_kept():
+    assert scoring_of("desk").fitted and scoring_of("desk_best", "eval.tilt=0").fitted
+    assert not scoring_of("desk", "eval.tilt=0.3").fitted
+    assert not scoring_of("desk_best", "eval.memory=0.3").fitted
+    assert scoring_of("desk", "eval.fit_tilt=true", "eval.tilt=0.3").fitted
+
+
+def test_frontiers_adapting_is_turned_off_as_it_always_was():
+    assert not scoring_of("frontier", "eval.ttt_rank=0").global_documents
+    assert scoring_of("frontier", "eval.ttt_rank=0", "eval.global_documents=9").global_documents
+    sliding = scoring_of("frontier", "eval.ttt_rank=0", "eval.by_document=false")
+    assert not (sliding.memory or sliding.global_documents)

@@ -29,7 +29,7 @@ from bese.data.tally import TextTally
 from bese.errors import BeseError, describe_error
 from bese.files import draft_folder
 from bese.parallel import worker_count
-from bese.text_files import decode_text
+from bese.text_files import decode_text, refuse_lfs_file
 from bese.tokenizers.pieces import PieceDecoder
 from bese.tokenizers.rules import challenge_model
 
@@ -40,11 +40,13 @@ DOCUMENTS_AT_ONCE = 256  # for each worker
 
 def read_texts(paths: Iterable[Path], field: str) -> Iterator[str]:
     for path in paths:
+        if path.is_file():
+            refuse_lfs_file(path)
         opener: Any = gzip.open if path.suffix == ".gz" else open
         with nullcontext(sys.stdin.buffer) if str(path) == "-" else opener(path, "rb") as file:
             count = 0
             try:
-                if ".txt" in path.suffixes:
+                if path.name.removesuffix(".gz").endswith(".txt"):
                     yield decode_text(file.read())
                 for line in file:
                     if line.strip():
@@ -163,10 +165,10 @@ def splits(flags: argparse.Namespace) -> tuple[Iterator[str], Iterator[str]]:
         return islice(train, flags.val_first), train
     if not all(path.is_file() for path in flags.train):
         raise BeseError("--val-share reads --train twice, so each of those must be a file.")
-    again = enumerate(read_texts(flags.train, flags.field))
+    again, share = enumerate(read_texts(flags.train, flags.field)), Fraction(str(flags.val_share))
     return (
-        (text for index, text in enumerate(train) if is_held_out(index, flags.val_share)),
-        (text for index, text in again if not is_held_out(index, flags.val_share)),
+        (text for index, text in enumerate(train) if is_held_out(index, share)),
+        (text for index, text in again if not is_held_out(index, share)),
     )
 
 
@@ -200,7 +202,7 @@ def make_shards(script: Path, recipe_json: str) -> None:
     held = parser.add_mutually_exclusive_group()
     held.add_argument("--val", type=Path, nargs="+")
     held.add_argument("--val-first", type=int, metavar="N", help="hold out the first N of --train")
-    held.add_argument("--val-share", type=Fraction, default="0.01", help="or a share, evenly")
+    held.add_argument("--val-share", type=float, default=0.01, help="or a share, evenly")
     parser.add_argument("--field", default="text")
     parser.add_argument("--workers", type=int, help="default: one a core")
     parser.add_argument("--out", type=Path, required=True)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from math import isfinite
 from statistics import fmean
 from typing import Any
 
@@ -16,14 +17,20 @@ from model.train.folder import logged_values
 # Each log has these as `key:value`. The last two came later, so a log may lack them.
 SHARED_WORDS = ("val_tokens", "val_bytes", "lossless", "official_validation", "normalization")
 LATER_WORDS = ("val_text_id", "leak_check")
-README_ROW = re.compile(r"(?m)^\| *(\d+) *\| *([\d.]+)(?: lossy)? *\| *([\d.]+) *\|")
-README_MEAN = re.compile(r"(?m)^Mean val_bpb (\d+\.\d+)")
+README_TABLE = re.compile(r"(?m)^\| *seed *\| *val_bpb *\| *val_loss *\|.*\n(\|.*\n)*")
+README_FIGURE = r"\**(\d[\d,]*(?:\.\d+)?)"
 Figure = tuple[str, Any, float | None, float]  # a name, the claim, the logs' value, a tolerance
 
 
 def differs(claim: Any, logged: float | None, tolerance: float) -> bool:
-    known = type(claim) in (int, float) and logged is not None
-    return not (known and logged - tolerance <= claim <= logged + tolerance)  # type: ignore[operator]
+    if logged is None or type(claim) not in (int, float):
+        return True
+    return not logged - tolerance <= claim <= logged + tolerance
+
+
+def figure_in(text: str, after: str = "") -> float | None:
+    found = re.search(after + README_FIGURE, text)
+    return float(found[1].replace(",", "")) if found else None
 
 
 def logged_text(log: TrainLog, key: str) -> str | None:
@@ -61,6 +68,10 @@ class Claims:
             return ["the seeds in submission.json are not those of the finished logs"]
         if len(self.logs) > len(listed) or self.model_log is None:
             return ["the logs are not one for each seed"]
+        if len({log.word("model_sha256") for log in self.logs}) < len(listed):
+            return ["two seeds have the very same model file"]
+        if not all(isfinite(sum(log.scores[-1])) for log in self.logs):
+            return ["a log's score is no finite number"]
         sources = {"submission.json": self.figures(score), "README.md": self.in_readme(readme)}
         faults = [*self.wrong_words(), *self.wrong_track()] + [
             f"{name} is {claim!r} in {source}, and {logged} by the logs"
@@ -79,6 +90,8 @@ class Claims:
             yield "another name for the score", score, scores.mean, 1e-7
         yield "val_loss", stated.get("val_loss"), fmean(x.scores[-1][0] for x in self.logs), 1e-7
         yield "val_bpb_std", stated.get("val_bpb_std") or 0, scores.std or 0, 1e-7
+        for key in {"n_seeds", "num_seeds"} & {*stated}:  # which `leaderboard` would believe
+            yield key, stated[key], len(self.logs), 0
         yield "bytes_model", stated.get("bytes_model"), shown.bytes_model, 0
         for seed, row in self.rows.items():
             log = self.by_seed[seed]
@@ -94,16 +107,42 @@ class Claims:
                 yield f"{key} of seed {seed}", row.get(key), logged, tolerance
 
     def in_readme(self, readme: str) -> Iterator[Figure]:
-        """People rewrite it, so only scores that still stand as `pack` wrote them are compared."""
-        finals = {seed: log.scores[-1] for seed, log in self.by_seed.items()}
-        for mean in README_MEAN.findall(readme)[:1]:
-            yield "the mean", float(mean), fmean(bpb for _, bpb in finals.values()), 6e-6
-        table = re.search(r"(?m)^\| *seed *\| *val_bpb *\| *val_loss *\|.*\n(\|.*\n)*", readme)
-        for seed, *figures in README_ROW.findall(table[0] if table else ""):
-            logged = finals.get(seed, (None, None))[::-1]
-            for name, figure, known in zip(("val_bpb", "val_loss"), figures, logged, strict=True):
-                number = float(figure) if figure.count(".") == 1 and figure != "." else figure
-                yield f"{name} of seed {seed}", number, known, 6e-6
+        """People rewrite it, so only the table and its summary, where they still stand."""
+        scores = summarize([log.scores[-1][1] for log in self.logs])
+        summary = "".join(re.findall(r"(?m)^Mean val_bpb .*", readme)[:1])
+        low, high = scores.interval or (None, None)
+        for name, after, logged in (
+            ("the mean", "Mean val_bpb ", scores.mean),
+            ("the standard deviation", "Standard deviation ", scores.std),
+            ("the interval's start", r"t\) ", low),
+            ("the interval's end", r"\d to ", high),
+        ):
+            if (claim := figure_in(summary, after)) is not None:
+                yield name, claim, logged, 6e-6
+        table = README_TABLE.search(readme)
+        lines = table[0].splitlines() if table else []
+        rows = [[cell.strip() for cell in line.split("|")] for line in lines]
+        for cells in (dict(zip(rows[0], row, strict=False)) for row in rows[2:]):
+            if log := self.by_seed.get(seed := cells["seed"].strip("*")):
+                for column, logged, tolerance in (
+                    ("val_bpb", log.scores[-1][1], 6e-6),
+                    ("val_loss", log.scores[-1][0], 6e-6),
+                    ("steps", log.last(r"finished steps:#"), 0),
+                    ("train s", log.seconds("train_time"), 0.052),
+                    ("score s", log.eval_seconds, 0.052),
+                    ("bytes", log.bytes_total, 0),
+                    ("model", log.bytes_model, 0),
+                    ("code", log.bytes_code, 0),
+                ):
+                    if column in cells:
+                        yield (
+                            f"{column} of seed {seed}",
+                            figure_in(cells[column]),
+                            logged,
+                            tolerance,
+                        )
+            elif seed.isdecimal():
+                yield "a seed", seed, None, 0
 
     def wrong_words(self) -> Iterator[str]:
         stated, shown = self.stated, self.model_log
@@ -117,7 +156,7 @@ class Claims:
                 yield f"leak_check is not in {name}"
             if self.rows[str(seed)].get("log") != name:
                 yield f"the log of seed {seed} is {name}, which submission.json does not say"
-            if log.word("data_fingerprint") != shown.word("data_fingerprint"):
+            if log.word("shards_sha256") != shown.word("shards_sha256"):
                 yield f"{name} and {shown.path.name} are of different shards"
             if log.word("final_pass") and len(set(log.scores[-2:])) > 1:
                 yield f"{name} gives two final scores"

@@ -64,7 +64,7 @@ class Submission(ABC):
         """What no rule fails, and yet keeps the files from vouching for the entry."""
         return []
 
-    def size_faults(self, on_disk: int) -> list[str]:
+    def size_faults(self, on_disk: float) -> list[str]:
         return [
             f"{source} gives {size:,.0f} bytes, over {MAX_BYTES:,}"
             for source, size in (self.stated_sizes() | {"the size on disk": on_disk}).items()

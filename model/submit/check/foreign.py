@@ -1,5 +1,6 @@
 """The rules for a folder that other code wrote: what it states must agree and keep the caps."""
 
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean
@@ -80,7 +81,10 @@ class ForeignSubmission(Submission):
         clear = [log for log in self.logs if not log.scores_before_export]
         if not faults and self.score_faults(score, clear):
             return unchecked(f"val_bpb {score} is logged before the export, so it may be unrounded")
-        return verdict(faults, f"the logs show val_bpb {score}")
+        seeds, sound = self.entry.seed_scores.values(), f"the logs show val_bpb {score}"
+        if seeds and not self.entry.seeds_agree:
+            sound += f", but its seeds average {fmean(seeds):.5f}"
+        return verdict(faults, sound)
 
     def score_faults(self, score: float, logs: list[TrainLog]) -> list[str]:
         finals = [each for log in logs for each in log.final_scores]
@@ -89,6 +93,12 @@ class ForeignSubmission(Submission):
             for seed, claim in self.entry.seed_scores.items()
             if not any(rounds_to(each, claim) for each in finals)
         ]
+        for claim, seeds in Counter(self.entry.seed_scores.values()).items():
+            runs = {(x.path, y.run) for x in logs for y in x.final_scores if rounds_to(y, claim)}
+            if 0 < len(runs) < seeds:
+                faults.append(
+                    f"val_bpb {claim} is given for {seeds} seeds, and logged for {len(runs)}"
+                )
         shown = any(rounds_to(each, score) for each in (*finals, *mean_scores(logs)))
         if not (shown or self.entry.seeds_agree):
             source = self.source_of(score, "is neither a log's final score nor their mean")

@@ -11,10 +11,12 @@ from model.submit.leaderboard.fields import places_of
 NUMBER = r"(\d+(?:\.\d+)?)"
 SCORE_LINE = re.compile(rf"val_loss[:=] ?{NUMBER}[ ,]+val_bpb[:=] ?{NUMBER}")
 EXPORT_LINE = re.compile(r"(Total submission size|Serialized model)[^:\n]*: \d")
+# Such as "Serialized model int8+zlib:". Beside it, a line with no such name is of the raw weights.
+NAMED_EXPORT_LINE = re.compile(r"(Total submission size|Serialized model) [^:\n]+: \d")
 TRAIN_TIME = re.compile(rf"train_time: ?{NUMBER}ms")
 TRAINING_LINE = re.compile(r"train_loss.*train_time")
 STEP = re.compile(r"(?:\bstep[:= ] ?|^\s*(?=\d+/\d))(\d+)", re.IGNORECASE)
-UNROUNDED = re.compile(r"(pre|un|before)[-_ ]?(quant|round(?!trip)|export)", re.IGNORECASE)
+UNROUNDED = re.compile(r"(?i)(pre|un|non?|not|before)[-_ ]?(quant|round(?!trip)|export|int\d)")
 ROUNDED = re.compile(r"roundtrip|quantized|post[-_ ]?quant|(?<![a-z])int\d", re.IGNORECASE)
 FLOATING = re.compile(r"post[-_ ]?(ema|swa)|fp32|bf16|float", re.IGNORECASE)
 
@@ -24,11 +26,14 @@ class Score:
     bpb: float
     places: int  # that the log gives it to
     exported: bool = False  # whether the log shows that it is of the exported model
+    run: int = 0  # one log may hold several
 
 
-def is_early(line: str, label: str) -> bool:
-    """Of a step of training or, by its label, of the weights before they were rounded."""
+def is_early(line: str, label: str, remark: str) -> bool:
+    """Of a step of training or, by the words around it, of the weights before they were rounded."""
     rounded = ROUNDED.search(label)
+    if not (rounded or "final" in label.lower()):
+        label += remark
     at_step = STEP.search(label) or ("train_time" in line and not rounded)
     in_training = at_step and "final" not in label.lower()
     floating = FLOATING.search(label) and not rounded
@@ -76,17 +81,19 @@ class TrainLog:
         A log that shows neither gives all that are not plainly earlier.
         """
         scores: list[Score] = []
-        exported = False
-        for line in self.text.splitlines():
-            if TRAINING_LINE.search(line):  # one log may hold several runs
-                exported = False
-            exported = exported or bool(EXPORT_LINE.search(line))
+        exported, run = False, 0
+        export_line = NAMED_EXPORT_LINE if NAMED_EXPORT_LINE.search(self.text) else EXPORT_LINE
+        for number, line in enumerate(self.text.splitlines()):
+            if TRAINING_LINE.search(line):
+                exported, run = False, number
+            exported = exported or bool(export_line.search(line))
             start = 0
             for found in SCORE_LINE.finditer(line):
                 label, start = line[start : found.start()], found.end()
-                if not is_early(line, label):
+                remark = "" if SCORE_LINE.search(line, start) else line[start:]
+                if not is_early(line, label, remark):
                     exported = exported or bool(ROUNDED.search(label))
-                    scores.append(Score(float(found[2]), places_of(found[2]), exported))
+                    scores.append(Score(float(found[2]), places_of(found[2]), exported, run))
         return [score for score in scores if score.exported] or scores
 
     @property

@@ -61,6 +61,7 @@ class PackedSubmission(Submission):
         """`model` stands for model.bin. `runs` holds every seed's, known by their checksums."""
         # Running the script in the folder leaves logs of its own, further down.
         logs = [TrainLog.read(file) for file in sorted(path.glob("*.log")) if file.is_file()]
+        logs = [x for x in logs if x.path.name.startswith("train_") or x.word("seed") or x.scores]
         self.claims, self.runs = Claims(read_claims(path / "submission.json"), logs), runs
         self.model_log = self.claims.model_log
         files = [run.model for run in find_run_folders(runs)] if runs else []
@@ -115,16 +116,21 @@ class PackedSubmission(Submission):
         if Path(SHARDS_SCRIPT).stem.encode() not in self.source():  # or else it may be code
             counted.discard(self.path / SHARDS_SCRIPT)
         code = sum(file.stat().st_size for file in counted)
-        model = self.model.stat().st_size if self.model.is_file() else 0
+        logged_model = self.model_log.bytes_model or 0 if self.model_log else 0
+        model = self.model.stat().st_size if self.has_model else logged_model
         faults = self.size_faults(code + model)
         logged = [log.bytes_code for log in self.logs if self.code_differs(log, code)]
         if wrong := {self.entry.bytes_code or 0, *filter(None, logged)} - {code}:
             faults.append(f"the code has {code:,} bytes on disk, not the {max(wrong):,.0f} stated")
         if self.model_log and code + model != self.model_log.bytes_total:
-            faults.append(f"{code + model:,} bytes on disk are not what is logged")
+            faults.append(f"{code + model:,.0f} bytes on disk are not what is logged")
         if code + model != self.claims.stated.get("bytes_total"):
-            faults.append(f"{code + model:,} bytes on disk are not bytes_total")
-        return verdict(faults, f"{code + model:,} bytes on disk, as logged, of {MAX_BYTES:,}")
+            faults.append(f"{code + model:,.0f} bytes on disk are not bytes_total")
+        for seed, path in self.models.items():
+            if path != self.model and path.stat().st_size != self.claims.by_seed[seed].bytes_model:
+                faults.append(f"{path} does not have the size that is logged")
+        where = "on disk, as logged" if self.has_model else "with the model's logged size"
+        return verdict(faults, f"{code + model:,.0f} bytes {where}, of {MAX_BYTES:,}")
 
     def checksums(self) -> Finding:
         if not self.logs:
@@ -134,7 +140,7 @@ class PackedSubmission(Submission):
         for path, key, content, logged in (
             (self.script, "code_sha256", script, [(log, self.script_of(log)) for log in self.logs]),
             (self.model, "model_sha256", model, [(log, model) for log in model_logs]),
-        ):
+        )[: 1 + self.has_model]:
             stated = [(self.claims.stated.get(key), content)]
             stated += [(log.word(key), file) for log, file in logged]
             if any(digest != hashlib.sha256(file).hexdigest() for digest, file in stated):
@@ -143,8 +149,9 @@ class PackedSubmission(Submission):
             faults.append("train_gpt.py was saved with CRLF line ends or a byte-order mark")
         mixed = [log for log in self.logs if len(logged_values(log.text, "sources_sha256")) > 1]
         faults += [f"{log.path.name} shows a run resumed with different code" for log in mixed]
-        sound = ["train_gpt.py and model.bin have the logged checksums", *self.doubts()]
-        return verdict(faults, "; ".join(sound))
+        sound = "train_gpt.py and model.bin have the logged checksums"
+        sound = sound if self.has_model else "train_gpt.py has the logged checksum"
+        return verdict(faults, "; ".join([sound, *self.doubts()]))
 
     def doubts(self) -> list[str]:
         script = start_of(self.script, -1)
@@ -170,4 +177,4 @@ class PackedSubmission(Submission):
     def compare_claims(self, score: float) -> Finding:
         readme = decode_text(start_of(self.path / "README.md", -1), "replace")
         faults = self.claims.disagreements(score, readme)
-        return verdict(faults, "every figure in submission.json is in the logs")
+        return verdict(faults, "every figure that pack wrote in submission.json is in the logs")

@@ -71,7 +71,7 @@ class Check:
         yield "byte count", folder.byte_count()
         if isinstance(folder, PackedSubmission):
             yield "config", attempt(lambda: one_config(folder))
-            yield "leak", attempt(lambda: no_leak(self.data, folder.model_log, self.world))
+            yield "leak", attempt(lambda: no_leak(self.data, folder.logs, self.world))
             if folder.has_model:
                 yield from self.model_rules(folder)
                 return
@@ -125,7 +125,7 @@ class Check:
             findings[rule] = finding
             show(rule, finding)
         failed = self.world.on_first(lambda: any(x.status == "FAIL" for x in findings.values()))
-        fit, reasons = leaderboard_fitness(self.folder, findings)
+        fit, reasons = leaderboard_fitness(self.folder, findings, self.verified)
         return {
             "passed": not failed,
             "rules": [{"rule": rule} | asdict(finding) for rule, finding in findings.items()],
@@ -135,7 +135,7 @@ class Check:
 
 
 def leaderboard_fitness(
-    folder: Submission, findings: dict[str, Finding]
+    folder: Submission, findings: dict[str, Finding], verified: list[int]
 ) -> tuple[bool | None, str]:
     """True, False, or None where the files do not say; and the reasons."""
     failed = any(finding.status == "FAIL" for finding in findings.values())
@@ -160,5 +160,7 @@ def leaderboard_fitness(
         return False, "not fit: " + "; ".join(against)
     if unknown:
         return None, "cannot tell: " + "; ".join(unknown)
+    if verified and (others := [x for x in entry.seed_scores if x not in map(str, verified)]):
+        skipped.append(f"the score of seed(s) {', '.join(others)}")
     left = f"; not checked: {', '.join(skipped)}" * bool(skipped)
     return True, f"fit, as far as checked: the full validation set, on 8 H100s{left}"

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
 from markdown_it import MarkdownIt
 from markdown_it.tree import SyntaxTreeNode
@@ -45,7 +45,7 @@ def track_under(heading: str) -> str | None:
 def linked_folders(row: SyntaxTreeNode, readme: Path) -> Iterator[Path]:
     """A link may be relative, or an address on GitHub that ends in the same path."""
     for link in (node for node in row.walk() if node.type == "link"):
-        address = unquote(urlsplit(str(link.attrs["href"])).path)
+        address = unquote(re.split(r"[?#]", str(link.attrs["href"]))[0])
         if filed := re.search(r"records/[^/\0]+/[^/\0]+", address):
             yield real_path(readme.parent / filed[0])
 
@@ -88,10 +88,11 @@ def read_tables(readme: Path) -> list[TableRow]:
         cause = cause_of(error) if isinstance(error, OSError) else str(error)
         return [broken_row(readme, None, cause)]
     rows: list[TableRow] = []
-    track = None
+    track, level = None, "h1"  # of the heading that named it
     for block in SyntaxTreeNode(MarkdownIt("commonmark").enable("table").parse(text)).children:
         if block.type == "heading":
-            track = track_under(text_of(block))
+            if (named := track_under(text_of(block))) or block.tag <= level:
+                track, level = named, block.tag
         elif track and block.type == "table":
             rows += rows_of(block, track, readme)
         elif track and block.map and text_of(block).startswith("|"):

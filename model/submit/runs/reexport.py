@@ -173,7 +173,7 @@ class Reexport:
             log.line(f"warning: {OTHER_CODE}")
         if self.plan.moves_grid:
             log.line(f"warning: {OTHER_GRID}")
-        for line in statements(self.config, self.data):
+        for line in [] if setup.world.rank else statements(self.config, self.data):
             log.line(line)
         log.line(f"code_sha256:{hashlib.sha256(self.plan.script).hexdigest()}")
         return log_export(setup, blob) if blob else export_stage(setup, trained)

@@ -44,6 +44,14 @@ def test_the_index_of_a_whole_text_finds_what_a_decoder_finds(length):
     assert length < 600 or distances[-1, -4:].tolist() == [200, 400, 0, 0]
 
 
+def test_the_index_takes_no_near_context_for_the_same_one():
+    text = random_tokens(20_000) % 12
+    index = evidence.MatchIndex(text.int())
+    for length, earlier in zip(evidence.MATCH_LENGTHS, index.earlier, strict=True):
+        contexts, found = text.unfold(0, length, 1), earlier[length - 1 : -1].long() - length + 1
+        assert torch.equal(contexts[found >= 0], contexts[found[found >= 0]])
+
+
 @pytest.mark.parametrize("share", [0.02, 0.3, 0.8])
 def test_the_mixer_finds_how_often_a_guess_is_right(share):
     """The model gives each target 1%. One kind guesses, and `share` of its guesses are right."""

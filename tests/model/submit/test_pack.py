@@ -195,7 +195,8 @@ def test_the_versions_of_the_run_are_pinned(tiny, packed, tmp_path):
         *("numpy==2.0.0", "torch==2.9.1", "sentencepiece>=0.2.1"),
         f"constriction=={version('constriction')}",
     ]
-    assert "cu128_torch291/" in (tmp_path / "entry" / "README.md").read_text()
+    readme = (tmp_path / "entry" / "README.md").read_text()
+    assert "flash_attn_3==3.0.0 " in readme and "cu128_torch291/" in readme
     assert "constriction" not in (packed / "requirements.txt").read_text()
     assert "flash_attn_3" not in (packed / "README.md").read_text()
 

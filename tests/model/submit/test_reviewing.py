@@ -110,6 +110,10 @@ def test_the_script_takes_a_pipe_and_names_what_is_wrong(script_for, tmp_path):
     (tmp_path / "val.jsonl").write_bytes(b"".join(documents.splitlines(True)[:2]))
     script_for(bese.load("bese288"), [tmp_path / "val.jsonl"])
     assert "line 1: no field 'body'" in make(tmp_path, "--field", "body", status=1)
+    (tmp_path / "a.txt").write_text(
+        "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n"
+    )
+    assert "Git LFS" in make(tmp_path, "--val", "a.txt", status=1)
     assert not list(tmp_path.glob("*theirs*"))
     command = [sys.executable, "make_shards.py", "--train=-", "--val-first=2", "--out=piped"]
     subprocess.run(command, input=documents, cwd=tmp_path, check=True, capture_output=True)

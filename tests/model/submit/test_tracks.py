@@ -26,6 +26,7 @@ def test_the_challenges_machine(hardware):
         "PCIe H100 x 8",
         "8x NVIDIA H100 80GB HBM3; 8x NVIDIA H100 PCIe",
         "18x H100 SXM",
+        "8x NVIDIA H100 80GB HBM3, 8x NVIDIA A100",
     ],
 )
 def test_other_machines(hardware):

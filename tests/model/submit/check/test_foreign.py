@@ -48,8 +48,13 @@ def report(folder):
         EXPORT + scored("diagnostic pre-quantization", "1.1100") + FINAL,
         EXPORT + scored("final_unquantized", "1.1100") + FINAL,
         EXPORT + FINAL + NEXT_RUN + scored("averaged", "1.1100") + EXPORT + FINAL,
+        "Serialized model: 67224983 bytes\n" + scored("final_eval", "1.1100") + EXPORT + FINAL,
+        scored("non_quantized", "1.1100") + FINAL,
+        scored("final_pre_int6", "1.1100") + FINAL,
+        EXPORT + scored("", "1.1100 (pre-quant)") + FINAL,
+        EXPORT + FINAL + scored("best", "1.1100 at step 4000"),
     ],
-    ids=range(8),
+    ids=range(13),
 )
 def test_an_earlier_score_is_not_the_final_one(tmp_path, log):
     for claims in ({"val_bpb": 1.11}, {"val_bpb": 1.11, "seed_results": {"1": 1.11}}):
@@ -62,6 +67,15 @@ def test_an_earlier_score_is_not_the_final_one(tmp_path, log):
 def test_a_mean_of_earlier_scores_fails(tmp_path):
     logs = [each + EXPORT + FINAL for each in (TRAINING, TRAINING.replace("1.1100", "1.1200"))]
     assert report(write_entry(tmp_path, *logs, val_bpb=1.115))["logs"].startswith("FAIL")
+
+
+def test_one_run_does_not_stand_for_several_seeds(tmp_path):
+    logs, twice = [FINAL, scored("final_int6", "1.1500")], {"1": 1.13, "2": 1.13}
+    assert "for 2 seeds" in report(write_entry(tmp_path, *logs, seed_results=twice))["logs"]
+    best = report(write_entry(tmp_path, *logs, seed_results={"1": 1.13, "2": 1.15}))["logs"]
+    assert "its seeds average 1.14" in best
+    both = write_entry(tmp_path, FINAL + NEXT_RUN + FINAL, seed_results=twice)
+    assert report(both)["logs"].startswith("PASS")
 
 
 def test_a_run_that_never_scored_its_export_fails(tmp_path):

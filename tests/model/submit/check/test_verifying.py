@@ -15,7 +15,8 @@ from bese.data.dataset import open_dataset
 from bese.data.prepare import prepare
 from bese.data.shards import shard_header
 from model.submit.check.findings import Finding
-from model.submit.check.leaks import count_leaks
+from model.submit.check.leaks import count_leaks, no_leak, quoted_share
+from model.submit.check.logs import TrainLog
 from model.submit.check.model import ModelChecks
 from model.submit.check.report import Check, open_submission
 from model.world import World
@@ -32,7 +33,7 @@ LOG_FACTS = [
     r'^data:"(.*?)"',
     *(rf"\b{key}:(\S+)" for key in ("normalization", "lossless", "official_validation")),
     *(rf"\b{key}:(\S+)" for key in ("val_tokens", "val_bytes", "val_text_id", "leak_check")),
-    *(rf"\b{key}:(\S+)" for key in ("data_fingerprint", "code_sha256", "finished steps")),
+    *(rf"\b{key}:(\S+)" for key in ("shards_sha256", "code_sha256", "finished steps")),
     r"^finished.*train_time:(\d+)",
     r"eval_time:(\d+)",
     *(rf"^{start}.*: (\d+) bytes" for start in ("Serialized", "Code size", "Total submission")),
@@ -42,6 +43,10 @@ LOG_FACTS = [
         for x in ("loss", "bpb")
     ),
     *(rf"^settings.* {key}=(\S+)" for key in ("layers", "seed", "matrix_lr", "method", "tilt")),
+]
+README_FACTS = [
+    *(rf"{words} (\d\.\d+)" for words in ("^Mean val_bpb", "deviation", r"t\)", r"\d to")),
+    *(rf"^\| +2 (?:\|[^|]+){{{column}}}\| +(\d+\.\d{{5}}|\d+)" for column in range(8)),
 ]
 
 
@@ -97,15 +102,15 @@ def text_edits(text, patterns, chance):
 def all_edits(entry, chance):
     for claims in json_edits(json.loads((entry / "submission.json").read_text()), chance):
         yield "submission.json", json.dumps(claims).encode()
+    stated = json.loads((entry / "submission.json").read_text())
+    yield "submission.json", json.dumps(stated | {"n_seeds": 10}).encode()
     for pattern in LOG_FACTS:
         name = f"train_seed{chance.choice([1, 2, 3])}.log"
         if "data:" in pattern:
-            name = (
-                f"train_seed{json.loads((entry / 'submission.json').read_text())['model_seed']}.log"
-            )
+            name = f"train_seed{stated['model_seed']}.log"
         yield name, next(text_edits((entry / name).read_text(), [pattern], chance)).encode()
     for name, patterns in {
-        "README.md": [r"^Mean val_bpb (\d\.\d+)", r"^\| +2 \| (\S+)", r"^\| +3 \| \S+ \| +(\S+)"],
+        "README.md": README_FACTS,
         "train_gpt.py": [r"^layers = (\d+)", r'^TOKENIZER = "(\w+)', r"^SHARD_MAGIC = (\d+)"],
         "tokenizer.json": [r'"merges":\[\[(\d+)'],
     }.items():
@@ -162,10 +167,36 @@ def test_a_forged_seed_without_a_model_in_the_folder_fails_with_the_runs(sweep, 
     )
 
 
+def test_one_model_does_not_pass_as_two_seeds(entry):
+    first, second = (entry / f"train_seed{seed}.log" for seed in (1, 2))
+    digest = re.findall(r"model_sha256:\w+", first.read_text())[-1]
+    second.write_text(re.sub(r"model_sha256:\w+", digest, second.read_text()))
+    assert "the very same model file" in check(entry)["logs"]
+
+
+def test_the_runs_show_each_seeds_true_size(entry, sweep):
+    seed = json.loads((entry / "submission.json").read_text())["model_seed"] % 3 + 1
+    log = entry / f"train_seed{seed}.log"
+    log.write_text(re.sub(r"(Serialized.*: )\d", r"\1", log.read_text()))
+    assert re.match(rf"FAIL .*seed{seed}", check(entry, "--runs", sweep)["size"])
+
+
+def test_a_log_of_something_else_is_no_seeds(entry):
+    (entry / "check.log").write_text(bese_lm("check", entry).out)
+    assert check(entry)["passed"]
+
+
+def test_a_score_of_endless_digits_fails(entry):
+    log = entry / "train_seed1.log"
+    log.write_text(log.read_text().replace("val_bpb:", "val_bpb:" + "9" * 400))
+    assert check(entry)["logs"].startswith("FAIL")
+
+
 def test_the_model_may_come_from_elsewhere(entry, sweep, run, corpus, tmp_path):
     data, model = ["--data", corpus / "shards"], (entry / "model.bin").rename(tmp_path / "m.bin")
     without = check(entry, *data)
-    assert "--model" in without["files"] and without["score"].startswith("FAIL")
+    assert "--model" in without["files"]
+    assert [x["rule"] for x in without["rules"] if x["status"] == "FAIL"] == ["files", "score"]
     assert check(entry, *data, "--model", model)["passed"]
     assert check(entry, *data, "--runs", sweep)["verified_seeds"] == [1, 2, 3]
     assert check(entry, "--model", run / "model.bin")["checksums"].startswith("FAIL")
@@ -243,3 +274,30 @@ def test_a_copied_shard_is_a_leak(corpus, tmp_path):
     )
     data = open_dataset(tmp_path)
     assert count_leaks(data, World(CPU)) == 4 and not data.preparation["leak_check"]
+
+
+def test_validation_text_inside_one_training_document_is_a_leak(corpus, tmp_path):
+    texts = [json.loads(line)["text"] for line in (corpus / "val.jsonl").read_text().splitlines()]
+    (tmp_path / "all.txt").write_text("\n\n".join(texts))
+    prepare(bese.load("bese288"), [tmp_path / "all.txt"], [corpus / "val.jsonl"], tmp_path / "out")
+    found = no_leak(open_dataset(tmp_path / "out"), [], World(CPU))
+    assert found.status == "FAIL" and "a passage of 100.0%" in found.detail
+    assert quoted_share(open_dataset(corpus / "shards"), World(CPU)) == 0
+
+
+def test_shards_with_no_manifest_are_known_by_every_token(corpus, tmp_path):
+    train, val = ([corpus / f"{name}.jsonl"] for name in ("train", "val"))
+    texts = [json.loads(line)["text"] for line in train[0].read_text().splitlines()]
+    prepare(
+        bese.learn(texts, "sentencepiece", 400), train, val, tmp_path, normalization="challenge"
+    )
+    digest = open_dataset(tmp_path).fingerprint
+    (tmp_path / "manifest.json").unlink()
+    logs, shard = (
+        [TrainLog(tmp_path, f"shards_sha256:{digest}")],
+        tmp_path / "fineweb_train_000000.bin",
+    )
+    assert no_leak(before := open_dataset(tmp_path), logs, World(CPU)).status == "PASS"
+    shard.write_bytes(shard.read_bytes()[:-4] + shard.read_bytes()[-8:-4])
+    assert (after := open_dataset(tmp_path)).fingerprint == before.fingerprint
+    assert "not the shards that the runs read" in no_leak(after, logs, World(CPU)).detail

@@ -90,6 +90,12 @@ def test_a_folder_that_differs_from_its_row(checkout, fields, score, notes, row_
     assert ("By link" in rows) == row_stays
 
 
+def test_a_subheading_or_an_odd_link_drops_no_row(checkout):
+    text = README.replace("## Leaderboard\n", "## Leaderboard\n\n### April\n")
+    (checkout / "README.md").write_text(text.replace("https://example.org/9", "http://[::zz]/a"))
+    assert summary(checkout) == LISTED
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_readme_as_editors_save_it(checkout, encoding):
     (checkout / "README.md").write_text(README, encoding, newline="\r\n")
