@@ -8,6 +8,7 @@ import sys
 import zlib
 from base64 import b64encode
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
 from fractions import Fraction
 from functools import cache, partial
@@ -102,9 +103,9 @@ class ShardMaker:
 
     def coded(self, texts: Iterator[str]) -> Iterator[Document]:
         work = partial(code_document, self.blob, json.dumps(self.recipe))
-        with get_context("fork").Pool(self.workers) as pool:
+        with ProcessPoolExecutor(self.workers, get_context("fork")) as pool:
             while some := [*islice(texts, DOCUMENTS_AT_ONCE * self.workers)]:
-                yield from pool.map(work, some)
+                yield from pool.map(work, some, chunksize=DOCUMENTS_AT_ONCE // 8)
 
     def validation(self, texts: Iterator[str]) -> dict[str, Any]:
         writer = ShardWriter(self.folder, "val", self.recipe["shard_tokens"])

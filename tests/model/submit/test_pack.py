@@ -100,18 +100,19 @@ def test_a_researchers_edits_train_alike_from_the_clone_and_from_its_script(tiny
 
 def test_even_a_compact_script_keeps_its_kernels_and_compiles(packed, tmp_path):
     pytest.importorskip("triton")
-    (tmp_path / "train_gpt.py").write_bytes(make_compact((packed / "train_gpt.py").read_bytes()))
-    program = """if True:
-        import linecache, torch, train_gpt as script
+    trial = b"""if True:
+        import linecache
         linecache.clearcache()  # as Inductor does
-        script.number_format = lambda device: torch.bfloat16
-        config = script.apply_settings(script.Config(), script.parse_config(script.CONFIG, ""))
-        print(script.select_kernels(config, script.World(), compiled=False).report)
-        network, tokens = script.GPT(config.model, script.Kernels()), torch.arange(16)[None]
+        number_format = lambda device: torch.bfloat16
+        config = apply_settings(Config(), parse_config(CONFIG, ""))
+        print(select_kernels(config, World(), compiled=False).report)
+        network, tokens = GPT(config.model, Kernels()), torch.arange(16)[None]
         traced = torch.compile(network, backend="eager", fullgraph=True)
         assert traced(tokens, True).equal(network(tokens, True))
     """
-    output = finish(start("-B", "-c", program, cwd=tmp_path))
+    script = (packed / "train_gpt.py").read_bytes() + trial
+    (tmp_path / "train_gpt.py").write_bytes(make_compact(script))
+    output = finish(start("-B", "-c", "import train_gpt", cwd=tmp_path))
     assert len(re.findall(r"Triton( \d+)? [\d.]+ ms", output)) == 4, output
 
 

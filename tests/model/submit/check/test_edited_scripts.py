@@ -20,7 +20,7 @@ EDITS = {
     "activation": ("leaky_relu(z, config.mlp_leak).square()", "z.tanh()"),
     "non-causal": ("is_causal=True", "is_causal=False"),
     "setting": ("    mlp_leak: float", "    mine: int = 1\n    mlp_leak: float"),
-    "scoring": ("+= score(piece)", "+= score(piece) * torch.tensor([0.5, 0.5, 1])"),
+    "scoring": ("totals.add_(tally)", "totals.add_(tally * torch.tensor([0.5, 0.5, 1]))"),
     "comment": ("# ======== model.nn.gpt", "# ======== my own notes"),
 }
 
@@ -101,7 +101,9 @@ def test_an_unchecked_network_is_not_called_fit(run, tmp_path, monkeypatch, ours
         text = text.replace("official_validation:False", "official_validation:True")
         file.write_text(text.replace('official_validation": false', 'official_validation": true'))
     bese_lm("pack", copy, "--out", tmp_path / "entry", "--author=A", "--github-id=a").ok()
-    monkeypatch.setattr("model.submit.check.report.OFFICIAL_VAL_BYTES", result["val_bytes"])
+    monkeypatch.setattr(
+        "model.submit.leaderboard.validation.OFFICIAL_VAL_BYTES", result["val_bytes"]
+    )
     monkeypatch.setattr("model.submit.check.report.is_our_code", lambda script: ours)
     verdict = bese_lm("check", tmp_path / "entry", "--json").json()["leaderboard"]
     assert verdict["fit"] is fit and "not checked" in verdict["detail"]
