@@ -154,7 +154,7 @@ def made_up_data(config: Config, document_tokens: int, documents: int, folder: P
         val_bytes=len(stream),
         val_documents=documents,
         official_text=False,
-        preparation={},
+        preparation={"leak_check": False},
         **dict.fromkeys(("tokenizer_sha256", "kind", "val_text_id", "fingerprint", "source"), ""),
     )
 

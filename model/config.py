@@ -25,7 +25,7 @@ class Section:
         for item in fields(self):
             value: Any = getattr(self, item.name)
             if item.type is float and type(value) is int:
-                value = float(value)
+                value = float(str(value))  # infinite, if it is too large
                 object.__setattr__(self, item.name, value)
             self.require(type(value) is item.type, item.name, wanted[item.type])  # type: ignore[index]
             if "range" in item.metadata:

@@ -74,7 +74,7 @@ def patched_command(folder, patch):
 
 
 def test_ranks_finish_together_when_no_checkpoint_can_be_written(tiny, tmp_path):
-    limit = "resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, 300_000))"
+    limit = "resource.setrlimit(resource.RLIMIT_FSIZE, (450_000, 450_000))"
     command = patched_command(tmp_path, limit)
     output = finish(torchrun(2, command, "train", *tiny, "--out", tmp_path / "run"))
     assert output.count("has no checkpoint") == 3 and "no file holds this training" in output
