@@ -23,7 +23,9 @@ from model.world import Outcome, World, enough_memory
 
 # Multiply-adds in a pass over the text, above which compiling takes less time than it saves.
 WORTH_COMPILING = {"cpu": 1e13, "cuda": 1e15}
-CHUNK_COST = 20  # what a token of test-time training counts as: its passes are small, and two-way
+# What a token of test-time training counts as. Its passes are small and two-way. On a GPU, though,
+# the graph spares under half of the launches, and at full size takes minutes to compile.
+CHUNK_COST = {"cpu": 20, "cuda": 1}
 DOCUMENTS_AT_ONCE = 64  # and twice as many with `eval.ttt_cache`, whose passes are short
 
 
@@ -139,7 +141,7 @@ class Scorer:
         lengths = np.diff(starts, append=len(self.stream) - 1)
         ends = [*takewhile(lambda end: end < len(starts), phase_ends(scoring))]
         predictor = predictor.fresh() if ends else predictor
-        read = CHUNK_COST * len(self.stream) // world.size
+        read = CHUNK_COST[world.device.type] * len(self.stream) // world.size
         reader = Reader(predictor, 1, scoring.cached and self.worth_compiling(model, read))
 
         def begin(chosen: np.ndarray) -> Callable[[Span], Tensor]:
