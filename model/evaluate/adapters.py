@@ -11,7 +11,6 @@ from functools import partial
 import numpy as np
 import torch
 from torch import Tensor
-from torch.optim.adamw import adamw
 
 from model.evaluate.predictor import Predictor
 from model.nn.network import Sites
@@ -139,10 +138,11 @@ class LearnedAdapters(Adapters):
         """One fused kernel. With no momentum, the gradients serve as their own means."""
         weights, squares = state
         gradients = [each.contiguous() for each in gradients]
-        steps = [*torch.full((len(weights),), number - 1.0, device=weights[0].device)]
+        steps = [*torch.full((len(weights),), float(number), device=weights[0].device)]
         rates = {"lr": self.scoring.ttt_rate, "weight_decay": self.scoring.ttt_decay}
-        how = {"fused": True, "amsgrad": False, "maximize": False, "eps": 1e-10, **rates}
-        adamw(weights, gradients, gradients, squares, [], steps, beta1=0.0, beta2=0.99, **how)  # type: ignore[arg-type]
+        how = {"beta1": 0.0, "beta2": 0.99, "eps": 1e-10, "amsgrad": False, "maximize": False}
+        # torch.optim's wrapper of this would import the compiler.
+        torch._fused_adamw_(weights, gradients, gradients, squares, [], steps, **how, **rates)  # type: ignore[call-overload]
 
 
 ADAPTERS = {"fixed": Adapters, "learned": LearnedAdapters}  # of `eval.ttt_adapters`

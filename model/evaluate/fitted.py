@@ -45,15 +45,19 @@ class Mixer:
 
     def learn(self, figures: Tensor, ratios: Tensor) -> Tensor:
         """What the tilt adds to the log-probability of each target of a block. Then it steps."""
-        inputs, shares = self.weigh(figures)
-        joint = shares + pad(ratios, (1, 0))
-        gains = joint.logsumexp(1)
-        pulls = (joint - gains[:, None]).exp() - shares.exp()
-        gradients = (pulls[:, 1:, None] * inputs).flatten(1)
-        self.curvature = RECALL * self.curvature + gradients.T @ gradients
-        step = torch.linalg.solve_ex(self.curvature + self.firmness, gradients.sum(0))[0]
-        self.weights, self.seen = self.weights + step.view_as(self.weights), self.seen + len(gains)
-        return gains
+        self.curvature *= RECALL
+        size, slope, gains = PAIRS_AT_ONCE[figures.device.type] // 256, 0 * self.firmness[0], []
+        for some, of_targets in zip(figures.split(size), ratios.split(size), strict=True):
+            inputs, shares = self.weigh(some)
+            joint = shares + pad(of_targets, (1, 0))
+            gains.append(joint.logsumexp(1))
+            pulls = (joint - gains[-1][:, None]).exp() - shares.exp()
+            gradients = (pulls[:, 1:, None] * inputs).flatten(1)
+            self.curvature += gradients.T @ gradients
+            slope += gradients.sum(0)
+        step = torch.linalg.solve_ex(self.curvature + self.firmness, slope)[0]
+        self.weights, self.seen = self.weights + step.view_as(self.weights), self.seen + len(ratios)
+        return torch.cat(gains)
 
 
 class Ledger:

@@ -70,7 +70,8 @@ class Reader:
     def restart(self, rows: int) -> None:
         """Forget all, to read `rows` other documents."""
         self.steps = self.start = 0  # the latter, of the window whose keys are kept
-        self.state = self.adapters.new_state(rows) if self.adapters else [[]]
+        starts = self.adapters.starts if self.adapters else []
+        self.state = [[start.expand(rows, *start.shape) for start in starts]]  # until a first step
         if self.adapters and self.scoring.cached:
             token = torch.zeros(1, 1, dtype=torch.int64, device=self.predictor.device)
             like = chunk_pass(self.adapters, self.weights(1), token, token[:, :0])[1]
@@ -132,6 +133,7 @@ class Reader:
                 losses = -log_probs.gather(2, targets.clamp(0)) * (targets >= 0)
                 loss = losses.sum() / self.scoring.ttt_chunk
                 gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
+                self.state = self.state if self.steps else self.adapters.new_state(rows)
                 self.steps += 1
                 state = ([each[:rows] for each in kind] for kind in self.state)
                 self.adapters.step(self.steps, [*gradients], *state)

@@ -27,6 +27,7 @@ WORTH_COMPILING = {"cpu": 1e13, "cuda": 1e15}
 # the graph spares under half of the launches, and at full size takes minutes to compile.
 CHUNK_COST = {"cpu": 20, "cuda": 1}
 DOCUMENTS_AT_ONCE = 64  # and twice as many with `eval.ttt_cache`, whose passes are short
+MOST_PADDING = 16  # a window holds no document that is over so many times shorter
 
 
 @dataclass(frozen=True)
@@ -174,9 +175,9 @@ class Scorer:
                 rows = world.rows_per_pass(scoring.batch_tokens, window)
                 if scoring.cached:  # only a refill runs whole windows, and keeps no activations
                     rows = min(4 * rows, max(1, scoring.batch_tokens // window))
-                chosen, waiting = np.split(
-                    waiting, [min(rows, DOCUMENTS_AT_ONCE << scoring.cached)]
-                )
+                rows = min(rows, DOCUMENTS_AT_ONCE << scoring.cached)
+                rows = (lengths[waiting[:rows]] * MOST_PADDING >= window).sum()
+                chosen, waiting = np.split(waiting, [rows])
                 spans = list(text_spans(model, longest))
                 widths = [s.end - (s.done if scoring.cached else s.start) for s in spans]
                 unfinished = np.searchsorted(-lengths[chosen], [-s.done for s in spans])

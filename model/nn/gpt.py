@@ -63,9 +63,11 @@ class GPT(Network):
             shares = torch.tensor([1.1, 1.0, 1.0])  # of the lane itself, attention and the MLP
             self.lanes = scalars(layers - self.first_parallel_layer, 2, 3, start=shares)
 
-        pairs = torch.arange(0, config.rope_dims, 2).double() / config.rope_dims
-        angles = torch.outer(torch.arange(config.seq_len), config.rope_base**-pairs).unsqueeze(1)
-        rope = torch.stack([angles.cos(), angles.sin()])  # (2, seq_len, 1, rope_dims / 2)
+        rope = torch.empty(2, config.seq_len, 1, config.rope_dims // 2)
+        if not rope.is_meta:
+            pairs = torch.arange(0, config.rope_dims, 2).double() / config.rope_dims
+            angles = torch.outer(torch.arange(config.seq_len), config.rope_base**-pairs)
+            rope = torch.stack([angles.cos(), angles.sin()]).unsqueeze(2)
         self.register_buffer("rope", rope.to(self.dtype), persistent=False)
 
     def forward(

@@ -56,7 +56,8 @@ def declare(
 ) -> nn.Parameter:
     draw, fixed = (start, 0.0) if callable(start) else (None, start)
     zeros = torch.zeros(shape)
-    parameter = nn.Parameter(zeros + torch.as_tensor(fixed, device=zeros.device))
+    # Arithmetic on the meta device imports the compiler, which takes seconds and 150 MB.
+    parameter = nn.Parameter(zeros if zeros.is_meta else zeros + torch.as_tensor(fixed))
     vars(parameter)["declared"] = Weight(role, parameter.shape, draw, *how)  # type: ignore[arg-type]
     return parameter
 

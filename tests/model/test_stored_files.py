@@ -11,7 +11,7 @@ from bese.data.prepare import prepare
 from model.export.modelfile import MODEL_FORMAT
 from model.train.folder import RunFolder, Start
 from tests.commands import bese_lm
-from tests.model.support import STORED, result_of
+from tests.model.support import STORED, finish, result_of, start
 
 
 @pytest.mark.slow
@@ -124,3 +124,14 @@ def test_a_result_of_version_4_opens_and_an_older_one_claims_no_leak_check():
     new, old = (RunFolder(STORED.with_name(f"version{n}")).saved_result() for n in (4, 3))
     assert new.preparation["leak_check"] and new.packages["torch"] == "2.13.0+cpu"
     assert old.preparation == old.packages == {}
+
+
+@pytest.mark.slow
+def test_scoring_a_short_text_does_not_import_the_compiler():
+    program = f"""if True:
+        import sys, model
+        learned = {{"eval.ttt_adapters": "learned", "eval.ttt_cache": True}}
+        model.load({str(STORED / "adapting.bin")!r}, learned).score("A few words. " * 9)
+        assert "torch._dynamo" not in sys.modules
+    """
+    finish(start("-c", program))

@@ -115,3 +115,11 @@ def test_a_span_reads_a_bounded_part_of_only_the_unfinished_documents(monkeypatc
     stream = np.concatenate(documents(120, *[1] * 9))
     Scorer(stream, 1, World(CPU)).final(random_predictor(settings))
     assert shapes[0] == (10, 7) and max(shapes[1:]) == (1, 20 + 8 + 2)
+
+
+def test_documents_far_shorter_than_a_window_have_a_batch_of_their_own_and_no_adapters():
+    settings = LEARNING | {"model.seq_len": 64, "train.batch_tokens": 64, "eval.batch_tokens": 999}
+    predictor, stream = random_predictor(settings), np.concatenate(documents(1, 1, 70, 1))
+    work = Scorer(stream, 1, World(CPU)).final_work(predictor)
+    assert [batch.sizes[0] for batch in work] == [5, 3 * 2]
+    assert all(each.stride(0) == 0 for each in Reader(predictor, 3).weights(3))

@@ -79,5 +79,5 @@ def test_it_is_off_where_both_tilts_are_zero():
 def test_the_size_of_a_pass_changes_nothing(monkeypatch):
     stream = np.concatenate(documents(40, 7, 23))
     expected = nats(FITTED, stream)
-    monkeypatch.setitem(fitted.PAIRS_AT_ONCE, "cpu", 100)
+    monkeypatch.setitem(fitted.PAIRS_AT_ONCE, "cpu", 256)
     assert nats(FITTED | {"eval.batch_tokens": 1}, stream) == pytest.approx(expected, abs=0.01)
