@@ -3,6 +3,9 @@
 Its weights learn from the tokens already scored, in the order of the text.
 """
 
+import ctypes
+import sys
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -68,6 +71,8 @@ class Ledger:
 
     def __init__(self, predictor: Predictor, text: Tensor) -> None:
         self.predictor, self.index = predictor, MatchIndex(text)
+        if sys.platform == "linux":  # glibc would keep the sorts' 60 bytes a token to the end
+            ctypes.CDLL(None).malloc_trim(0)
         count = kind_count(predictor.model.scoring)
         # The last row takes the padding.
         self.figures = text.new_zeros(len(text), 2 * count + 1, dtype=torch.float16)
@@ -90,8 +95,9 @@ class Ledger:
     def gains(self, world: World) -> Tensor:
         """For each target of the text. All ranks must call it, and all get the same."""
         figures, ratios = (world.add_up(each[:-1]) for each in (self.figures, self.ratios))
-        mixer, gains = Mixer(self.predictor.model.scoring, world.device), []
+        mixer = Mixer(self.predictor.model.scoring, world.device)
+        gains = mixer.weights.new_empty(len(ratios))
         while mixer.seen < len(ratios):
             block = slice(mixer.seen, mixer.seen + mixer.block)
-            gains.append(mixer.learn(figures[block], ratios[block]))
-        return torch.cat(gains)
+            gains[block] = mixer.learn(figures[block], ratios[block])
+        return gains

@@ -142,7 +142,8 @@ class Scorer:
         lengths = np.diff(starts, append=len(self.stream) - 1)
         ends = [*takewhile(lambda end: end < len(starts), phase_ends(scoring))]
         predictor = predictor.fresh() if ends else predictor
-        read = CHUNK_COST[world.device.type] * len(self.stream) // world.size
+        # The graph takes no lone row, and one long book is no reason to load the compiler.
+        read = CHUNK_COST[world.device.type] * int(lengths.sum() - lengths.max()) // world.size
         reader = Reader(predictor, 1, scoring.cached and self.worth_compiling(model, read))
 
         def begin(chosen: np.ndarray) -> Callable[[Span], Tensor]:

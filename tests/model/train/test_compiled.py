@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from model.evaluate.score import WORTH_COMPILING, Scorer
+from model.evaluate.score import CHUNK_COST, WORTH_COMPILING, Scorer
 from model.nn.gpt import GPT
 from model.nn.kernels import compile_graph
 from model.nn.segments import FLEX_SEGMENTS
@@ -101,6 +101,17 @@ def test_compiled_scoring_is_one_graph_with_the_same_score(counter, monkeypatch,
     for _ in range(2):
         assert scorer.final(random_predictor(settings))[1].nats == pytest.approx(expected)
     assert counter.frame_count == 1
+
+
+def test_one_long_document_beside_short_ones_does_not_load_the_compiler(monkeypatch):
+    predictor, asked = random_predictor(LEARNING), []
+    weights = sum(weight.numel() for weight in predictor.model.weights.values())
+    monkeypatch.setitem(WORTH_COMPILING, "cpu", CHUNK_COST["cpu"] * weights * 100)
+    monkeypatch.setattr("model.evaluate.score.compiler_problem", asked.append)
+    Scorer(np.concatenate(documents(3, 900, 3)), 1, World(CPU)).final_work(predictor)
+    assert not asked
+    Scorer(np.concatenate(documents(450, 450)), 1, World(CPU)).final_work(predictor)
+    assert asked == [CPU]
 
 
 def test_cached_adapting_is_one_graph_for_all_rows_lengths_and_phases(counter, monkeypatch):
