@@ -104,22 +104,22 @@ threads = 1
 matrix_lr = 0.022
 table_lr = 0.035
 scalar_lr = 0.025
-weight_decay = 0.095
+weight_decay = 0.03
 table_decay = -1.0
-scalar_decay = -1.0
+scalar_decay = 0.02
 last_decay_share = 1.0
 momentum_start = 0.85
 momentum = 0.95
 momentum_steps = 200
 normalize_rows = true
 polar_express = true
-adam_beta2 = 0.95
+adam_beta2 = 0.99
 grad_clip = 0.3
 warmup_steps = 0
 warmdown_steps = 5000
 warmdown_share = 0.85
 min_rate = 0.1
-ema_decay = 0.97
+ema_decay = 0.98
 recurrence_from = 1.0
 short_context_until = 0.0
 medium_context_until = 0.0
@@ -3927,6 +3927,8 @@ class Ledger:
 
     def __init__(self, predictor: Predictor, text: Tensor) -> None:
         self.predictor, self.index = predictor, MatchIndex(text)
+        if sys.platform == "linux":  # glibc would keep the sorts' 60 bytes a token to the end
+            ctypes.CDLL(None).malloc_trim(0)
         count = kind_count(predictor.model.scoring)
         # The last row takes the padding.
         self.figures = text.new_zeros(len(text), 2 * count + 1, dtype=torch.float16)
@@ -3949,11 +3951,12 @@ class Ledger:
     def gains(self, world: World) -> Tensor:
         """For each target of the text. All ranks must call it, and all get the same."""
         figures, ratios = (world.add_up(each[:-1]) for each in (self.figures, self.ratios))
-        mixer, gains = Mixer(self.predictor.model.scoring, world.device), []
+        mixer = Mixer(self.predictor.model.scoring, world.device)
+        gains = mixer.weights.new_empty(len(ratios))
         while mixer.seen < len(ratios):
             block = slice(mixer.seen, mixer.seen + mixer.block)
-            gains.append(mixer.learn(figures[block], ratios[block]))
-        return torch.cat(gains)
+            gains[block] = mixer.learn(figures[block], ratios[block])
+        return gains
 
 
 # ======== model.evaluate.global_phase
@@ -4405,7 +4408,8 @@ class Scorer:
         lengths = np.diff(starts, append=len(self.stream) - 1)
         ends = [*takewhile(lambda end: end < len(starts), phase_ends(scoring))]
         predictor = predictor.fresh() if ends else predictor
-        read = CHUNK_COST[world.device.type] * len(self.stream) // world.size
+        # The graph takes no lone row, and one long book is no reason to load the compiler.
+        read = CHUNK_COST[world.device.type] * int(lengths.sum() - lengths.max()) // world.size
         reader = Reader(predictor, 1, scoring.cached and self.worth_compiling(model, read))
 
         def begin(chosen: np.ndarray) -> Callable[[Span], Tensor]:
