@@ -10,6 +10,7 @@ from tests.commands import Outcome, bese_lm, run_bese
 from tests.model.support import ROOT, finish, start
 
 SECONDS = 20  # of processor time, so that a busy machine fails nothing
+CHECK_SECONDS = 120  # a model that loads is also scored and proved by compression
 
 
 def cap_memory():
@@ -28,7 +29,7 @@ def in_time(program, *arguments):
         raise Hang
 
     signal.signal(signal.SIGPROF, give_up)
-    signal.setitimer(signal.ITIMER_PROF, SECONDS)
+    signal.setitimer(signal.ITIMER_PROF, CHECK_SECONDS if arguments[0] == "check" else SECONDS)
     try:
         return {"bese": run_bese, "bese-lm": bese_lm}[program](*arguments)
     finally:
