@@ -37,6 +37,7 @@ from model.train.folder import RunFolder
 from model.train.rehearsal import Rehearsal
 from model.train.run import Run
 from model.train.schedule import Phase
+from model.train.startup import DTYPES, choose_precision
 from model.train.trainer import Trainer
 from model.world import World
 
@@ -81,7 +82,8 @@ def batch_of(config: Config, document_tokens: int) -> Tensor:
 
 
 def trainer_of(config: Config, world: World, compiled: bool) -> Trainer:
-    return Trainer(config, world, select_kernels(config, world, compiled).kernels, 0.2, compiled)
+    selection = select_kernels(config, world, DTYPES[choose_precision(config, world)], compiled)
+    return Trainer(config, world, selection.kernels, 0.2, compiled)
 
 
 def model_of(config: Config, trainer: Trainer) -> TrainedModel:

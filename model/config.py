@@ -124,6 +124,7 @@ class TrainConfig(Section):
     micro_batch_tokens: int = setting(98_304, 1)
     row_tokens: int = setting(0, 0)
     shuffle: bool = False
+    precision: str = "auto"
     compile: bool = True
     threads: int = setting(0, 0, 4096)
     matrix_lr: float = setting(0.022, 0, 1e35)
@@ -155,6 +156,10 @@ class TrainConfig(Section):
     log_every: int = setting(500, 1)
     val_every: int = setting(4000, 0)
     checkpoint_every: int = setting(2000, 0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require(self.precision in ("auto", "bf16", "fp32"), "precision", "auto, bf16 or fp32")
 
 
 @dataclass(frozen=True)

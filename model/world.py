@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -52,6 +53,14 @@ def local_place() -> tuple[int, int]:
     """This rank's number on its machine, and how many ranks that has."""
     rank = rank_variable("LOCAL_RANK", 0, default="0")
     return rank, rank_variable("LOCAL_WORLD_SIZE", 1, default="1")
+
+
+@cache
+def cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = [line.split(":")[1].strip() for line in lines if line.startswith("model name")]
+    return names[0] if names else platform.machine()
 
 
 def local_device() -> torch.device:
@@ -131,12 +140,8 @@ class World:
         if self.on_gpu:
             counts = Counter(self.gather(torch.cuda.get_device_name(self.device)))
             return ", ".join(f"{count}x {name}" for name, count in counts.items())
-        info = Path("/proc/cpuinfo")
-        lines = info.read_text().splitlines() if info.exists() else []
-        names = [line.split(":")[1].strip() for line in lines if line.startswith("model name")]
         threads = sum(self.gather(torch.get_num_threads()))
-        name = names[0] if names else platform.machine()
-        return f"CPU, {name}, {threads} thread{'s' * (threads > 1)}"
+        return f"CPU, {cpu_name()}, {threads} thread{'s' * (threads > 1)}"
 
 
 @contextmanager

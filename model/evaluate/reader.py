@@ -12,7 +12,7 @@ from model.evaluate.memory import MEMORY_REACH
 from model.evaluate.predictor import Predictor
 from model.export.modelfile import TrainedModel
 from model.nn.cache import ChunkCache, KeyValueCache
-from model.nn.kernels import compile_graph
+from model.nn.compiler import compile_graph
 
 ALIGNED = 8  # a GPU's attention pads masks to a multiple of this, and would need other graphs
 

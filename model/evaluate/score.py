@@ -18,7 +18,7 @@ from model.evaluate.global_phase import GlobalPhase, phase_ends
 from model.evaluate.predictor import Predictor
 from model.evaluate.reader import Reader, Span, first_needed, text_spans
 from model.export.modelfile import TrainedModel
-from model.nn.kernels import compile_graph, compiler_problem
+from model.nn.compiler import compile_graph, compiler_problem
 from model.world import Outcome, World, enough_memory
 
 # Multiply-adds in a pass over the text, above which compiling takes less time than it saves.

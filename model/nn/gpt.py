@@ -121,7 +121,7 @@ class GPT(Network):
 
         logits = sites["head", 0](rms(x[:, -last:] if last else x))
         logits, cap = logits.to(self.stored), config.logit_cap  # out of bf16 before the softmax
-        return cap * torch.tanh(logits / cap) if cap else logits
+        return self.kernels.soft_cap(logits, cap) if cap else logits
 
     def layer(self, i: int, x: Tensor, attention: Branch, feed: Branch) -> Tensor:
         normed = self.normed(i, x)

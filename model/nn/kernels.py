@@ -1,15 +1,17 @@
-"""What differs between devices: number format, kernels and compiler."""
+"""What differs between devices: number format and kernels."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
-from bese.errors import first_line
-from model.nn.parts import mlp, remove_own_value, sdpa_attention, split_heads
+from model.nn.compiler import compiler_problem
+from model.nn.cpu import has_bf16, mkl_is_narrow, onednn_linear
+from model.nn.parts import mlp, remove_own_value, sdpa_attention, soft_cap, split_heads
 from model.nn.segments import DENSE_SEGMENTS, FLEX_SEGMENTS, SegmentKernel
 
 # q is (batch, time, heads, head_width); k and v have kv_heads. The result is shaped like q.
@@ -32,6 +34,9 @@ class Kernels:
     split_heads: Callable[..., tuple[Tensor, ...]] = split_heads
     remove_own_value: Callable[..., Tensor] = remove_own_value
     mlp: Callable[..., Tensor] = mlp
+    linear: Callable[..., Tensor] = linear
+    soft_cap: Callable[..., Tensor] = soft_cap
+    exp: Callable[..., Tensor] = torch.exp  # of capped logits, in the loss
 
 
 def load_flash_attention(device: torch.device, head_width: int) -> Attention:
@@ -51,39 +56,27 @@ def load_flash_attention(device: torch.device, head_width: int) -> Attention:
     return flash_attention
 
 
-def number_format(device: torch.device) -> torch.dtype:
-    """bf16 on GPUs that have it. fp32 on a CPU, where bf16 products can be far slower."""
-    if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 0):
-        return torch.float32
-    torch.backends.cuda.enable_cudnn_sdp(False)
-    return torch.bfloat16
+def has_fast_bf16(device: torch.device) -> bool:
+    return (
+        torch.cuda.get_device_capability(device) >= (8, 0) if device.type == "cuda" else has_bf16()
+    )
+
+
+def plain_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
+    """The twins, with products through the faster library."""
+    if device.type == "cuda":
+        torch.backends.cuda.enable_cudnn_sdp(False)
+    narrow = device.type == "cpu" and dtype == torch.float32 and mkl_is_narrow()
+    return Kernels(dtype, linear=onednn_linear if narrow else linear)
 
 
 @cache
 def choose_kernels(device: torch.device, head_width: int) -> Kernels:
-    """For using a model file. Training holds a contest instead."""
-    if number_format(device) == torch.float32:
-        return Kernels()
-    try:
-        attention = load_flash_attention(device, head_width)
-    except Exception:
-        attention = sdpa_attention
+    """For using a model file. A CPU scores in fp32, as bf16 can move a score by over 1e-4."""
+    if device.type != "cuda" or not has_fast_bf16(device):
+        return plain_kernels(device, torch.float32)
+    kernels = plain_kernels(device, torch.bfloat16)
+    with suppress(Exception):
+        kernels = replace(kernels, attention=load_flash_attention(device, head_width))
     flex_works = head_width >= 16 and not compiler_problem(device)
-    return Kernels(torch.bfloat16, attention, FLEX_SEGMENTS if flex_works else DENSE_SEGMENTS)
-
-
-def compile_graph(function: Callable[..., Any]) -> Callable[..., Any]:
-    """One graph for fixed shapes: a graph break is an error, not a silent slowdown."""
-    # On a CPU, tanh by way of exp makes the capped softmax about twice as fast.
-    options: dict[str, Any] = {"cpp.use_decompose_tanh": True}
-    return torch.compile(function, fullgraph=True, dynamic=False, options=options)
-
-
-@cache
-def compiler_problem(device: torch.device) -> str | None:
-    """Why torch.compile cannot build code on this machine, or None if it can."""
-    try:
-        compile_graph(lambda x: x.sin() + 1)(torch.zeros(8, device=device))
-    except Exception as error:
-        return first_line(error)
-    return None
+    return replace(kernels, segment_attention=FLEX_SEGMENTS if flex_works else DENSE_SEGMENTS)

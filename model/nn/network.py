@@ -21,11 +21,15 @@ Sites = dict[tuple[str, int], Site]
 class Network(nn.Module):
     """A subclass declares its weights with model.nn.weights, and has the `forward` of GPT."""
 
+    ids: Tensor
+
     def __init__(self, config: ModelConfig, kernels: Kernels) -> None:
         super().__init__()
         self.config, self.kernels, self.dtype = config, kernels, kernels.dtype
         self.stored = torch.promote_types(self.dtype, torch.float32)  # of weights and logits
         self.declared: Declarations = {}
+        ids = torch.arange(config.vocab_size, dtype=self.stored, device="cpu")  # for the loss
+        self.register_buffer("ids", ids, persistent=False)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         if param is not None and hasattr(param, "declared"):
@@ -62,7 +66,7 @@ class Network(nn.Module):
             # unbind, not indexing: its gradient is one stack, not a padded copy for each layer.
             layers = (torch.cat(banks, dim=1) if len(banks) > 1 else banks[0]).unbind()
             for i, each in enumerate(layers):
-                sites[site, i] = Product(each)
+                sites[site, i] = Product(each, self.kernels.linear)
         return sites
 
     def segments(self, tokens: Tensor) -> Segments | None:
@@ -74,6 +78,16 @@ class Network(nn.Module):
 
 
 Architecture = Callable[[ModelConfig, Kernels], Network]
+
+
+def random_network(architecture: Architecture, config: ModelConfig, kernels: Kernels) -> Network:
+    """For checks. No weight is zero, as many are at the start, so every part has its effect."""
+    network, generator = architecture(config, kernels), torch.Generator().manual_seed(0)
+    for name, weight in network.requires_grad_(False).named_parameters():
+        scalar = network.declared[name].role is Role.SCALARS
+        spread = 0.2 if scalar else weight.shape[-1] ** -0.5
+        weight.add_(torch.randn(weight.shape, generator=generator), alpha=spread)
+    return network
 
 
 @cache

@@ -8,7 +8,6 @@ from torch.nn.functional import (
     gelu,
     leaky_relu,
     linear,
-    normalize,
     rms_norm,
     scaled_dot_product_attention,
     silu,
@@ -24,21 +23,25 @@ GATE_INPUTS = 12  # the first channels, which are all that a gate reads
 class Product:
     """A site that nothing has wrapped, so that a kernel may take its weight."""
 
-    def __init__(self, weight: Tensor) -> None:
-        self.weight = weight  # (out, in)
+    def __init__(self, weight: Tensor, multiply: Callable[..., Tensor] = linear) -> None:
+        self.weight, self.multiply = weight, multiply  # (out, in)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight)
+        return self.multiply(x, self.weight)
 
 
 def last_outputs(site: Site, x: Tensor, count: int) -> Tensor:
     if isinstance(site, Product):
-        return linear(x, site.weight[-count:])
+        return site.multiply(x, site.weight[-count:])
     return site(x)[..., -count:].contiguous()
 
 
 def rms(x: Tensor) -> Tensor:
     return rms_norm(x, x.shape[-1:], eps=RMS_EPSILON)
+
+
+def soft_cap(logits: Tensor, cap: float) -> Tensor:
+    return cap * torch.tanh(logits / cap)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -78,8 +81,9 @@ def sdpa_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) 
 def remove_own_value(heads: Tensor, v: Tensor, gate: Tensor | None) -> Tensor:
     """Take out of each head's output its part along the token's own value, then gate it."""
     grouped = heads.unflatten(2, (v.shape[2], -1))  # (batch, time, kv_heads, group, head_width)
-    unit = normalize(v, dim=-1).unsqueeze(3)
-    heads = (grouped - (grouped * unit).sum(-1, keepdim=True) * unit).flatten(2, 3)
+    v = v.unsqueeze(3)
+    along = (grouped * v).sum(-1, keepdim=True) / (v * v).sum(-1, keepdim=True).clamp(min=1e-24)
+    heads = (grouped - along * v).flatten(2, 3)
     return heads if gate is None else heads * gate[..., None]
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from bese.errors import BeseError, first_line
-from model.nn.kernels import compile_graph
+from model.nn.compiler import compile_graph, reason_of
 from model.world import World
 
 # How much further from fp32 than its twin a kernel may be: over a tensor, and in its worst row.
@@ -57,14 +57,6 @@ class Contest:
 class Showing(NamedTuple):
     seconds: float = 0.0
     fault: str = ""
-
-
-def reason_of(error: BaseException) -> str:
-    """Compilers wrap an error in their own, so the innermost one is named too."""
-    root = error
-    while inner := root.__cause__ or root.__context__:
-        root = inner
-    return ": ".join(dict.fromkeys(first_line(each) for each in (error, root)))
 
 
 def distances(found: Outputs, exact: Outputs) -> Tensor:

@@ -9,23 +9,27 @@ import torch
 from torch import Tensor
 
 from model.config import Config
+from model.nn.compiler import reason_of
+from model.nn.cpu import cpu_exp, cpu_soft_cap
 from model.nn.fused.heads import fused_split_heads
 from model.nn.fused.mlp import TILINGS, fused_mlp
 from model.nn.fused.own_value import fused_own_value
-from model.nn.kernels import Kernels, flash_attention, number_format
+from model.nn.gpt import GPT
+from model.nn.kernels import Kernels, flash_attention, plain_kernels
+from model.nn.network import random_network
 from model.nn.parts import Product, qkv_parts
 from model.nn.segments import FLASH_SEGMENTS, FLEX_SEGMENTS, segment_positions
+from model.nn.tiled import TILED_SEGMENTS, tiled_attention
 from model.train.contest import Contest, hold_contest
 from model.train.passes import BatchShare
 from model.world import World
 
+CPU_TOLERANCE = 1e-3  # of the logits, in fp32
 TWIN_NAMES = {"attention": "SDPA", "segment_attention": "SDPA with a mask"}
 
 
-def rival_kernels(world: World) -> dict[str, dict[str, Any]]:
-    """By their field of `Kernels`, then by name."""
-    if number_format(world.device) == torch.float32:
-        return {}
+def rival_kernels() -> dict[str, dict[str, Any]]:
+    """For bf16 on a GPU: by their field of `Kernels`, then by name."""
     attention: dict[str, dict[str, Any]] = {
         "attention": {"FlashAttention 3": flash_attention},
         "segment_attention": {
@@ -54,7 +58,7 @@ class Trials:
 
     def drawn(self, *shape: int, spread: float = 1.0) -> Tensor:
         values = torch.randn(shape, generator=self.random, device=self.world.device)
-        return (spread * values).to(number_format(self.world.device))
+        return (spread * values).to(torch.bfloat16)
 
     def heads(self, count: int) -> Tensor:
         return self.drawn(*self.shape, count, self.model.head_width)
@@ -112,17 +116,47 @@ class Selection:
     kernels: Kernels
     attention: str  # the name of the kernel that training steps run
     report: list[str]  # log lines
-
-    @property
-    def for_scoring(self) -> Kernels:
-        """No score depends on a kernel of our own."""
-        chosen = self.kernels
-        return Kernels(chosen.dtype, chosen.attention, chosen.segment_attention)
+    for_scoring: Kernels | None = None  # by default, those that `eval` takes
 
 
-def select_kernels(config: Config, world: World, compiled: bool) -> Selection:
-    """The fastest sound kernel for each part that the network has. All ranks must call it."""
-    model, kernels = config.model, Kernels(number_format(world.device))
+def select_kernels(config: Config, world: World, dtype: torch.dtype, compiled: bool) -> Selection:
+    """All ranks must call it."""
+    kernels = plain_kernels(world.device, dtype)
+    if not world.on_gpu:
+        return select_for_cpu(config, kernels)
+    if dtype == torch.bfloat16:
+        return hold_contests(config, world, compiled)
+    return Selection(kernels, "SDPA", [])
+
+
+@torch.no_grad()
+def select_for_cpu(config: Config, plain: Kernels) -> Selection:
+    """With no timing, so that a seed repeats. After an edit to a twin, they may no longer match."""
+    fast = replace(plain, attention=tiled_attention, segment_attention=TILED_SEGMENTS)
+    fast = replace(fast, soft_cap=cpu_soft_cap, exp=cpu_exp)
+    network, model = random_network(GPT, config.model, Kernels()), config.model
+    tokens = torch.arange(model.seq_len)[None] ** 2 % model.vocab_size
+    positions = segment_positions(tokens == model.bos_id)
+
+    def logits(kernels: Kernels) -> Tensor:
+        network.kernels = kernels
+        segments = kernels.segment_attention.segments(positions, False)
+        return network(tokens, False, segments=segments if config.segmented else None)
+
+    expected = logits(plain)
+    try:
+        error = ((logits(fast) - expected).norm() / expected.norm()).item()
+        fault = f"wrong (off by {error:.2g})" if error > CPU_TOLERANCE else ""
+    except Exception as error:
+        fault = f"skipped ({reason_of(error)})"
+    if fault:
+        return Selection(plain, "SDPA", [f"kernel attention: SDPA | tiled {fault}"])
+    return Selection(fast, "tiled", [])
+
+
+def hold_contests(config: Config, world: World, compiled: bool) -> Selection:
+    """The fastest sound kernel in bf16 for each part that the network has."""
+    model, kernels = config.model, Kernels(torch.bfloat16)
     unused = {
         "segment_attention": not config.segmented,
         "attention": model.documents_apart and not config.eval.by_document,
@@ -130,7 +164,7 @@ def select_kernels(config: Config, world: World, compiled: bool) -> Selection:
         "mlp": model.activation != "leaky_relu_squared",  # the only one that has kernels
     }
     trials, names, report = Trials(config, world), dict(TWIN_NAMES), []
-    for part, rivals in rival_kernels(world).items():
+    for part, rivals in rival_kernels().items():
         if unused.get(part):
             continue
         entrants = {names.get(part, "plain"): getattr(kernels, part), **rivals}
@@ -141,4 +175,6 @@ def select_kernels(config: Config, world: World, compiled: bool) -> Selection:
     if world.on_gpu:
         torch.cuda.empty_cache()
     attention = names["segment_attention" if config.segmented else "attention"]
-    return Selection(kernels, attention, report)
+    # No score depends on a Triton kernel of our own.
+    for_scoring = Kernels(kernels.dtype, kernels.attention, kernels.segment_attention)
+    return Selection(kernels, attention, report, for_scoring)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from bese.errors import BeseError
 from model.config import TrainConfig
-from model.nn.kernels import compile_graph
+from model.nn.compiler import compile_graph
 from model.nn.network import Network
 from model.nn.weights import Role
 from model.train.muon import Muon, orthogonalize
@@ -110,7 +110,8 @@ def choose_optimizers(
     matrices, tables = with_role(Role.MATRIX), with_role(Role.TABLE)
     rest = with_role(Role.PROJECTION, Role.SCALARS)
     orthogonalizer = partial(
-        compile_graph(orthogonalize) if compiled else orthogonalize,
+        # On a CPU it is all products, and a graph for each shape would only add to the wait.
+        compile_graph(orthogonalize) if compiled and world.on_gpu else orthogonalize,
         normalize_rows=config.normalize_rows,
         polar_express=config.polar_express,
     )

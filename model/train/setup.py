@@ -13,8 +13,8 @@ from model.evaluate.predictor import Predictor
 from model.evaluate.score import Scorer
 from model.export.budget import COARSEST_STEP, SizePlan, plan_size
 from model.export.modelfile import TrainedModel
+from model.nn.compiler import compiler_problem
 from model.nn.gpt import GPT
-from model.nn.kernels import compiler_problem
 from model.nn.probe import try_network
 from model.train.entrants import Selection, select_kernels
 from model.train.keeper import Keeper

@@ -14,9 +14,11 @@ import torch
 from bese.data.dataset import Dataset, open_shards
 from bese.errors import BeseError
 from model.config import Config
+from model.nn.kernels import Kernels, has_fast_bf16, plain_kernels
 from model.settings import note_once
 from model.world import World
 
+DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}  # of `train.precision`
 TRAINING_BYTES_PER_WEIGHT = 24  # weight, gradient, average and optimiser buffers
 INSTALL_CODER = "pip install constriction~=0.5.0"  # other series may write other streams
 
@@ -84,15 +86,25 @@ def configure_torch(threads: int, world: World) -> None:
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
 
-def matrix_rate(world: World, dtype: torch.dtype) -> float:
-    """FLOP a second that all ranks reach together on large square products."""
-    size = 8192 if world.on_gpu else 512
-    square = torch.randn(size, size, device=world.device).to(dtype)
-    times = []
-    for _ in range(8):
-        world.synchronize()
-        began = time.perf_counter()
-        torch.mm(square, square)
-        world.synchronize()
-        times.append(time.perf_counter() - began)
+def choose_precision(config: Config, world: World, earlier: str = "") -> str:
+    """`earlier` is that of the run's steps so far. All ranks must call it."""
+    fast = all(world.gather(has_fast_bf16(world.device)))
+    asked = config.train.precision
+    return asked if asked != "auto" else earlier or ("bf16" if fast else "fp32")
+
+
+def matrix_rate(world: World) -> float:
+    """FLOP a second that all ranks reach together on large products, in their fastest way."""
+    size, device, times = 8192 if world.on_gpu else 512, world.device, []
+    ways = [Kernels(torch.bfloat16)] * has_fast_bf16(device)
+    if not (world.on_gpu and ways):
+        ways += [Kernels(), plain_kernels(device, torch.float32)]
+    for kernels in ways:
+        square = torch.randn(size, size, device=device).to(kernels.dtype)
+        for _ in range(8):
+            world.synchronize()
+            began = time.perf_counter()
+            kernels.linear(square, square)
+            world.synchronize()
+            times.append(time.perf_counter() - began)
     return sum(world.gather(2 * size**3 / max(min(times), 1e-9)))

@@ -8,8 +8,9 @@ from torch import Tensor
 from bese.errors import BeseError
 from model.config import Config
 from model.export.quantize import fake_quantize
+from model.nn.compiler import compile_graph
 from model.nn.gpt import GPT
-from model.nn.kernels import Kernels, compile_graph
+from model.nn.kernels import Kernels
 from model.nn.network import Network
 from model.train.optimizers import choose_optimizers, named_after, step_optimizers
 from model.train.passes import NO_TARGET, BatchShare, Pass
@@ -27,10 +28,9 @@ def summed_loss(
     logits = model(part.inputs, recurrent, sites=sites, segments=part.segments)
     # Cross-entropy that compiles to one sweep: under a small cap, logits need no search for their
     # maximum, and comparing floats finds the target without leaving the vector registers.
-    ids = torch.arange(logits.shape[-1], dtype=logits.dtype, device=logits.device)
-    targeted = logits.where(ids == part.targets[..., None].to(logits.dtype), 0).sum(-1)
+    targeted = logits.where(model.ids == part.targets[..., None].to(logits.dtype), 0).sum(-1)
     capped = 0 < model.config.logit_cap <= SAFE_LOGIT
-    totals = logits.exp().sum(-1).log() if capped else logits.logsumexp(-1)
+    totals = model.kernels.exp(logits).sum(-1).log() if capped else logits.logsumexp(-1)
     return (totals - targeted).where(part.targets != NO_TARGET, 0).sum()
 
 
