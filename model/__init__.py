@@ -1,6 +1,12 @@
 """Shards to a model file, its score and a submission."""
 
+import os
 from typing import TYPE_CHECKING
+
+# By default an idle OpenMP thread spins for milliseconds, on a core that a busy machine's other
+# threads need. torch reads this as it is imported.
+if "OMP_WAIT_POLICY" not in os.environ:
+    os.environ.setdefault("GOMP_SPINCOUNT", "5000")
 
 if TYPE_CHECKING:
     from model.api.fitting import FitResult, fit

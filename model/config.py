@@ -28,6 +28,9 @@ class Section:
                 value = float(str(value))  # infinite, if it is too large
                 object.__setattr__(self, item.name, value)
             self.require(type(value) is item.type, item.name, wanted[item.type])  # type: ignore[index]
+            if item.type is str:  # a path may be any bytes, which TOML cannot hold
+                plain = value == value.encode(errors="replace").decode()
+                self.require(plain, item.name, "UTF-8, to be stored. Rename what it names")
             if "range" in item.metadata:
                 low, high = item.metadata["range"]
                 bounds = f"at least {low}" if value < low else f"between {low} and {high}"
@@ -146,6 +149,8 @@ class TrainConfig(Section):
     warmdown_share: float = setting(1.0, 0, 1)
     min_rate: float = setting(0.0, 0, 1)
     ema_decay: float = setting(0.9965, 0, 0.999999)
+    ema_share: float = setting(0.08, 0, 1e6)
+    held_out_share: float = setting(0.05, 0, 0.5)
     recurrence_from: float = setting(0.35, 0, 1)
     short_context_until: float = setting(0.0, 0, 1)
     medium_context_until: float = setting(0.0, 0, 1)

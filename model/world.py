@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from bese.errors import BeseError, cause_of, enough_cpu_memory
+from bese.errors import BeseError, cause_of, enough_cpu_memory, first_line
 
 Outcome = TypeVar("Outcome")
 
@@ -172,6 +172,13 @@ def join_world() -> Iterator[World]:
         # One message a node: torchrun ends the other ranks once the first has printed it.
         time.sleep(15 if local_rank else 0)
         raise
+    except RuntimeError as error:
+        if not (isinstance(error, dist.DistError) or "gloo" in str(error).lower()):
+            raise
+        raise BeseError(
+            f"rank {rank} has lost another rank, whose own output should say why it ended. "
+            f"A run goes on from its last checkpoint with --resume. ({first_line(error):.200})"
+        ) from None
     finally:
         # A group's threads end with its last reference. One that is still letting go of a
         # tensor when Python shuts down aborts the process.

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import pairwise, takewhile
 from typing import Any, NamedTuple
@@ -28,6 +28,7 @@ WORTH_COMPILING = {"cpu": 1e13, "cuda": 1e15}
 CHUNK_COST = {"cpu": 20, "cuda": 1}
 DOCUMENTS_AT_ONCE = 64  # and twice as many with `eval.ttt_cache`, whose passes are short
 MOST_PADDING = 16  # a window holds no document that is over so many times shorter
+WORSE = 1.05  # times a loss: more than chance, or another cut of the text, could explain
 
 
 @dataclass(frozen=True)
@@ -82,13 +83,33 @@ class Scorer:
         """Windows that do not overlap, with no tilt."""
         return self.scores(self.total(self.plain_work(predictor)))[0]
 
-    def final(self, predictor: Predictor) -> tuple[Score, Score]:
+    def final(self, predictor: Predictor, plain: Score | None = None) -> tuple[Score, Score]:
         """As the model's eval settings say: without and with the tilts. The second counts."""
         ledger = self.guarded(lambda: self.ledger(predictor))
         totals = self.total(self.guarded(lambda: self.final_work(predictor, ledger)))
+        self.require_stable(predictor, (totals[0] / totals[2]).item(), plain)
         if ledger:
             totals[1] -= self.gains(ledger).sum()
         return self.scores(totals)
+
+    def require_stable(self, predictor: Predictor, loss: float, plain: Score | None) -> None:
+        """`loss` is with adapting. If it is suspect, the same pass without adapting decides."""
+        model = predictor.model
+        rates = {
+            "eval.ttt_rate": model.scoring.ttt_rank,
+            "eval.global_rate": model.scoring.global_documents,
+        }
+        usual = plain.loss if plain else math.log(model.config.vocab_size)
+        if loss <= WORSE * usual or not any(rates.values()):
+            return
+        still = replace(model, scoring=replace(model.scoring, ttt_rank=0, global_documents=0))
+        scorer = Scorer(self.stream, self.text_bytes, self.world, may_compile=False)
+        usual = scorer.final(Predictor(still, predictor.device, predictor.network.kernels))[0].loss
+        if not loss <= max(WORSE * usual, usual + 0.05):
+            raise BeseError(
+                f"test-time training diverged: the loss is {loss:.2f} with it, and {usual:.2f} "
+                f"without. Lower {' or '.join(name for name in rates if rates[name])}."
+            )
 
     def ledger(self, predictor: Predictor) -> Ledger | None:
         return Ledger(predictor, self.text) if predictor.model.scoring.fitted else None
@@ -238,7 +259,10 @@ class Scorer:
     def scores(self, totals: Tensor) -> tuple[Score, Score]:
         untilted, tilted, count = totals.tolist()
         if not math.isfinite(untilted + tilted):
-            raise BeseError("the validation loss is not finite. Lower the learning rates.")
+            raise BeseError(
+                "the validation loss is not finite, so training diverged. Lower train.matrix_lr, "
+                "train.table_lr or train.scalar_lr, and start a new run."
+            )
         assert count == len(self.stream) - 1
         return Score(untilted, int(count), self.text_bytes), Score(
             tilted, int(count), self.text_bytes

@@ -1,7 +1,8 @@
 """Spending the byte cap: the step that should fit, and the search for the one that does."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from bese.errors import BeseError
 from model.config import Config, ExportConfig
@@ -11,7 +12,9 @@ from model.export.rounding import INT8_LEVELS, Rounding
 from model.export.tokenizer_form import pack_tokenizer
 from model.export.trellis import TrellisRounding
 from model.nn.gpt import GPT
-from model.nn.network import declarations
+from model.nn.kernels import Kernels
+from model.nn.network import declarations, random_network
+from model.nn.ngram import NgramTable
 from model.nn.weights import Role
 
 COARSEST_STEP = 2.0  # about 1.2 bits a weight
@@ -20,6 +23,9 @@ SIZE_TOLERANCE = 0.0003
 TRELLIS_TOLERANCE = 0.0005
 SMALL_SLACK = 64  # bytes. Closer than this, a size follows chance more than the step.
 SEARCH_TRIES = 16
+TIGHT_BITS = 3.0  # a weight
+# The smallest file of a trained model is over this share of a random one's, rounded to the nearest.
+LEAST_SHARE = {"nearest": 0.9, "gptq": 0.9, "trellis": 0.7}
 
 
 @dataclass(frozen=True)
@@ -56,27 +62,49 @@ def plan_size(config: Config, tokenizer: bytes, budget: int) -> SizePlan:
     return SizePlan(parameters, bits, min(step, COARSEST_STEP))
 
 
-def too_large(smallest: bytes, budget: int) -> BeseError:
+def too_large(least: int, budget: int) -> BeseError:
     return BeseError(
-        f"the model file needs at least {len(smallest):,} bytes, and export.max_bytes and "
+        f"the model file needs at least {least:,} bytes, and export.max_bytes and "
         f"export.max_model_bytes leave {budget:,}. Raise them, or train a smaller model."
     )
 
 
+def require_room(config: Config, tokenizer: bytes, budget: int) -> None:
+    """Refuse a cap that no training could meet. A tight one gets a trial on random weights."""
+    if plan_size(config, tokenizer, budget).bits < TIGHT_BITS:
+        weights = random_network(GPT, config.model, Kernels()).state_dict()
+        ngrams = NgramTable.empty(config.model.vocab_size)
+        model = TrainedModel(config.model, config.eval, False, weights, ngrams, tokenizer)
+        export = replace(config.export, method="nearest", coder=config.export.used_coder)
+        least = LEAST_SHARE[config.export.method] * len(draft_model(model, COARSEST_STEP, export))
+        if least > budget:
+            raise too_large(round(least), budget)
+
+
 def fit_model(
-    model: TrainedModel, export: ExportConfig, budget: int, rounding: Rounding = None
+    model: TrainedModel,
+    export: ExportConfig,
+    budget: int,
+    rounding: Rounding = None,
+    show: Callable[[str], None] = lambda text: None,
 ) -> tuple[bytes, float]:
     """The model file with the finest step that fits in `budget` bytes, and that step."""
     require_finite(model.weights)
+
+    def draft(step: float) -> bytes:
+        blob = draft_model(model, step, export, rounding)
+        show(f"export: tried {len(blob):,} bytes for a cap of {budget:,}")
+        return blob
+
     if isinstance(rounding, TrellisRounding):
-        blob, step = fit_by_forecast(model, export, budget, rounding)
+        blob, step = fit_by_forecast(draft, export, budget, rounding)
     else:
-        blob, step = fit_between_ends(model, export, budget, rounding)
+        blob, step = fit_between_ends(draft, export, budget, rounding)
     return add_probe(blob, model.architecture), step
 
 
 def fit_by_forecast(
-    model: TrainedModel, export: ExportConfig, budget: int, rounding: TrellisRounding
+    draft: Callable[[float], bytes], export: ExportConfig, budget: int, rounding: TrellisRounding
 ) -> tuple[bytes, float]:
     """A pass is slow, so each takes the step that should fit, given what the last one missed by."""
     slack, finest = max(SMALL_SLACK, budget * TRELLIS_TOLERANCE), finest_step(export)
@@ -87,30 +115,30 @@ def fit_by_forecast(
             step = math.sqrt(fine * coarse)
         if tried == SEARCH_TRIES and not best:
             step = COARSEST_STEP
-        blob = draft_model(model, step, export, rounding)
+        blob = draft(step)
         unforeseen = len(blob) - rounding.expected_bytes(step)
         if len(blob) <= budget:
             best, coarse = blob, step
             if len(blob) >= budget - slack or step == finest:
                 break
         elif step == COARSEST_STEP:
-            raise too_large(blob, budget)
+            raise too_large(len(blob), budget)
         else:
             fine = step
     return best, coarse
 
 
 def fit_between_ends(
-    model: TrainedModel, export: ExportConfig, budget: int, rounding: Rounding
+    draft: Callable[[float], bytes], export: ExportConfig, budget: int, rounding: Rounding
 ) -> tuple[bytes, float]:
     # Shared-out bits give some rows much coarser scales, which a finer step still refines.
     fine = finest_step(export) / (4 if rounding else 1)
-    finest = draft_model(model, fine, export, rounding)
+    finest = draft(fine)
     if len(finest) <= budget:
         return finest, fine
-    best, best_step = draft_model(model, COARSEST_STEP, export, rounding), COARSEST_STEP
+    best, best_step = draft(COARSEST_STEP), COARSEST_STEP
     if len(best) > budget:
-        raise too_large(best, budget)
+        raise too_large(len(best), budget)
     # Size is nearly linear in log(step), so interpolate between a miss and a fit. Halving the
     # end that stays put (the Illinois rule) keeps a bend from stalling the search.
     aim = budget * (1 - SIZE_TOLERANCE / 2)
@@ -120,7 +148,7 @@ def fit_between_ends(
         if len(best) >= budget * (1 - SIZE_TOLERANCE):
             break
         step = fine * (best_step / fine) ** (excess / (excess + slack))
-        blob = draft_model(model, step, export, rounding)
+        blob = draft(step)
         fits = len(blob) <= budget
         shrink = 0.5 if fits == fitted_before else 1.0
         if fits:

@@ -51,11 +51,8 @@ class RationalTanh(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor) -> Tensor:
         x = x.clamp(-4.97, 4.97)  # where the fraction reaches 1
         s = x.square()
-        y = (
-            x
-            * (135135 + s * (17325 + s * (378 + s)))
-            / (135135 + s * (62370 + s * (3150 + 28 * s)))
-        )
+        above = x * (135135 + s * (17325 + s * (378 + s)))
+        y = above / (135135 + s * (62370 + s * (3150 + 28 * s)))
         ctx.save_for_backward(y)
         return y
 

@@ -11,7 +11,8 @@ from model.export.gptq import Calibration
 from model.nn.ngram import NgramTable
 from model.train.schedule import WHOLE_CONTEXT, Position
 
-CHECKPOINT_FORMAT = ArchiveFormat("checkpoint", b"BESECKPT", 2)  # version 1 has no context
+# Version 2 added the context, and 3 the precision and the best weights.
+CHECKPOINT_FORMAT = ArchiveFormat("checkpoint", b"BESECKPT", 3)
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,9 @@ class Checkpoint:
 
 def is_reachable(at: Position) -> bool:
     typed = conforms(vars(at), {part.name: part.type for part in fields(at)})
-    return typed and at.grown_at < at.step and at.progress <= 1 and 0 < at.context <= WHOLE_CONTEXT
+    if not (typed and at.precision in ("", "bf16", "fp32") and at.best_step <= at.step):
+        return False
+    return at.grown_at < at.step and at.progress <= 1 and 0 < at.context <= WHOLE_CONTEXT
 
 
 def decode_checkpoint(blob: bytes, source: str) -> Checkpoint:

@@ -49,8 +49,8 @@ def rival_kernels() -> dict[str, dict[str, Any]]:
 class Trials:
     """A method for each field of `Kernels`: its work in one pass of training, on random values."""
 
-    def __init__(self, config: Config, world: World) -> None:
-        self.model, self.world = config.model, world
+    def __init__(self, config: Config, world: World, dtype: torch.dtype) -> None:
+        self.model, self.world, self.dtype = config.model, world, dtype
         self.shape, self.row = BatchShare(config, world).shape, config.row_windows
         self.segmented = config.segmented
         self.random = torch.Generator(world.device).manual_seed(0)
@@ -58,7 +58,7 @@ class Trials:
 
     def drawn(self, *shape: int, spread: float = 1.0) -> Tensor:
         values = torch.randn(shape, generator=self.random, device=self.world.device)
-        return (spread * values).to(torch.bfloat16)
+        return (spread * values).to(self.dtype)
 
     def heads(self, count: int) -> Tensor:
         return self.drawn(*self.shape, count, self.model.head_width)
@@ -125,7 +125,7 @@ def select_kernels(config: Config, world: World, dtype: torch.dtype, compiled: b
     if not world.on_gpu:
         return select_for_cpu(config, kernels)
     if dtype == torch.bfloat16:
-        return hold_contests(config, world, compiled)
+        return hold_contests(config, world, dtype, compiled)
     return Selection(kernels, "SDPA", [])
 
 
@@ -154,16 +154,16 @@ def select_for_cpu(config: Config, plain: Kernels) -> Selection:
     return Selection(fast, "tiled", [])
 
 
-def hold_contests(config: Config, world: World, compiled: bool) -> Selection:
-    """The fastest sound kernel in bf16 for each part that the network has."""
-    model, kernels = config.model, Kernels(torch.bfloat16)
+def hold_contests(config: Config, world: World, dtype: torch.dtype, compiled: bool) -> Selection:
+    """The fastest sound kernel for each part that the network has."""
+    model, kernels = config.model, Kernels(dtype)
     unused = {
         "segment_attention": not config.segmented,
         "attention": model.documents_apart and not config.eval.by_document,
         "remove_own_value": not model.own_value_layers,
         "mlp": model.activation != "leaky_relu_squared",  # the only one that has kernels
     }
-    trials, names, report = Trials(config, world), dict(TWIN_NAMES), []
+    trials, names, report = Trials(config, world, dtype), dict(TWIN_NAMES), []
     for part, rivals in rival_kernels().items():
         if unused.get(part):
             continue

@@ -39,8 +39,9 @@ def export_stage(setup: Setup, trained: Trained) -> Exported:
 
     def write() -> bytes:
         with keeper.after_training(), idle_cores(setup):
+            log.progress("export: preparing")
             rounding = trained.rounding(export.method)
-            blob, step = fit_model(trained.model, export, setup.budget, rounding)
+            blob, step = fit_model(trained.model, export, setup.budget, rounding, log.progress)
             written = keeper.put(keeper.folder.model, blob)
         log.line(f"quantization_step:{step:.4f} qat_step:{setup.plan.step:.4f}")
         return written.read_bytes()

@@ -25,8 +25,8 @@ from model.settings import (
 from model.train.identity import FREE_SETTINGS, READABLE_NAME, is_compact, readable_beside
 from model.train.result import RunResult
 
-# Settings that may still change while a run has its weights and no model file that counts.
-AFTER_TRAINING = ("export.max", "export.coder", "eval.")
+# Settings that may still change while a run has no model file that counts.
+UNTIL_FINISHED = ("export.max", "export.coder", "eval.", "train.precision")
 
 
 def logged_values(log: str, key: str) -> list[str]:
@@ -177,7 +177,7 @@ class RunFolder:
         rescored = changed or saved["eval.batch_tokens"] != asked["eval.batch_tokens"]
         finished = self.is_finished() and not (rescored and self.checkpoint.exists())
         for key in changed:
-            if finished or not key.startswith(AFTER_TRAINING):
+            if finished or not key.startswith(UNTIL_FINISHED):
                 hint = " `bese-lm export` changes that setting with no training."
                 raise BeseError(
                     f"{self.path} holds another run: its {key} is {saved[key]!r}, not "
@@ -227,9 +227,10 @@ class RunFolder:
             with suppress(BeseError, OSError), self.locked():
                 pass
 
-    def begin(self, config: Config, script: bytes, step: int) -> None:
-        """Drop the metrics of steps that will be redone, and lines that a kill tore."""
+    def begin(self, config: Config, script: bytes, step: int, trained: bool) -> None:
+        """Drop the metrics of steps and scores that will be redone, and lines that a kill tore."""
         rows = self.saved_metrics(skip_torn=True)
+        rows = [row for row in rows if not trained or row["step"] < step or "train_loss" in row]
         log = self.log.read_bytes() if self.log.is_file() else b""
         self.result.unlink(missing_ok=True)
         if not step:  # nothing of an earlier start is left in this run

@@ -129,11 +129,11 @@ class Keeper:
         return False
 
     def put_result(self, result: bytes) -> None:
-        """result.json enters the folder last, after the model file and the whole log."""
+        """result.json enters the folder last, after the model file and the whole logs."""
         folder, checkpoint = self.folder, self.folder.checkpoint
-        if folder.log in self.log.flush():
-            self.put(folder.log, self.log.whole(folder.log))
-            self.log.unwritten[folder.log].clear()
+        for path in self.log.flush():
+            self.put(path, self.log.whole(path))
+            self.log.unwritten[path].clear()
         if not self.spares.keys() - {checkpoint}:
             self.put(folder.result, result)
         elif not self.set_aside(folder.result, result):

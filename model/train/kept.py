@@ -10,7 +10,7 @@ from bese.data.dataset import Dataset
 from bese.errors import BeseError
 from model.config import Config
 from model.export.gptq import Calibration
-from model.export.modelfile import TrainedModel, read_model
+from model.export.modelfile import TrainedModel
 from model.export.rounding import Rounding, prepare_rounding
 from model.nn.gpt import GPT
 from model.nn.network import declarations
@@ -27,6 +27,7 @@ class Trained:
     steps: int
     seconds: float
     starts: list[Start]
+    best_step: int = 0  # whose weights these are, if not the last step's
 
     def rounding(self, method: str) -> Rounding:
         model = self.model
@@ -40,6 +41,7 @@ class Trained:
     def encode(self, data_fingerprint: str) -> bytes:
         """weights.bin: the last checkpoint, without what only further steps would need."""
         at = Position(self.steps, 1.0, self.seconds, recurrent=self.model.recurrent)
+        at.best_step = self.best_step
         state = {f"average.{name}": weight for name, weight in self.model.weights.items()}
         state["probe"] = self.model.probe()
         return Checkpoint(at, data_fingerprint, state, self.model.ngrams, self.calibration).encode()
@@ -87,39 +89,6 @@ def read_kept(folder: RunFolder, config: Config, data: Dataset) -> Trained:
         sign = sign or "the same weights give other logits"
         raise BeseError(f"{path} is of another network: {sign}. Use the code that trained it.")
     require_fit(kept, config, path)
-    return Trained(model, kept.calibration, at.step, at.seconds, folder.saved_starts())
-
-
-def start_weights(config: Config, data: Dataset) -> dict[str, Tensor]:
-    """Of `train.init_from`: a run, a model file, or a sweep that has this run's seed."""
-    named = Path(config.train.init_from)
-    named = named.parent if named == RunFolder(named.parent).weights else named
-    of_seed = named / f"seed{config.train.seed}"
-    folder = RunFolder(of_seed if of_seed.is_dir() else named)
-    if not (named.is_file() or folder.is_finished()):
-        raise BeseError(
-            f"--init-from {named}: that is no finished run, no model file, and no sweep that has "
-            f"finished seed {config.train.seed}. Name one of those."
-        )
-    model = read_model(named if named.is_file() else folder.model)
-    if model.tokenizer != data.tokenizer:
-        raise BeseError(
-            f"--init-from {named}: it has another tokenizer than the shards. Train on shards of "
-            "its tokenizer."
-        )
-    weights = model.weights
-    if folder.weights.is_file():  # these are not rounded
-        kept = decode_checkpoint(folder.weights.read_bytes(), str(folder.weights))
-        weights = named_after("average", kept.state)
-    if sign := misfit(weights, config):
-        raise BeseError(
-            f"--init-from {named}: its network has another shape: {sign}. Give this run the same "
-            "model settings."
-        )
-    return weights
-
-
-def require_start(config: Config, data: Dataset, folder: RunFolder) -> dict[str, Tensor]:
-    """A run that has weights of its own no longer needs those that it started from."""
-    needed = config.train.init_from and not folder.has_weights()
-    return start_weights(config, data) if needed else {}
+    return Trained(
+        model, kept.calibration, at.step, at.seconds, folder.saved_starts(), at.best_step
+    )

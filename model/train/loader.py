@@ -14,14 +14,33 @@ from model.config import Config
 from model.train.passes import BatchShare
 from model.world import World
 
+HELD_PIECES = 8
+
 
 class TokenRing:
     """The shards as one stream whose end joins its start."""
 
     def __init__(self, shards: Sequence[Shard]) -> None:
-        self.parts = [shard.tokens() for shard in shards]
-        self.ends = np.cumsum([len(part) for part in self.parts])
-        self.size = int(self.ends[-1])
+        self.join([shard.tokens() for shard in shards])
+
+    def join(self, parts: list[np.ndarray]) -> None:
+        self.parts, self.ends = parts, np.cumsum([len(part) for part in parts])
+        self.size = sum(map(len, parts))
+
+    def split_off(self, tokens: int) -> "TokenRing":
+        """Moves about so many to a new ring, in pieces from all over the text."""
+        held, length = TokenRing([]), min(tokens, self.size // 2) // HELD_PIECES
+        if length:
+            starts = (2 * np.arange(HELD_PIECES) + 1) * self.size // (2 * HELD_PIECES)
+            cuts = np.stack([starts, starts + length], 1).flatten()
+            pieces: tuple[list[np.ndarray], ...] = [], []  # kept, held
+            for part, end in zip(self.parts, self.ends, strict=True):
+                within = (cuts - (end - len(part))).clip(0)
+                for number, piece in enumerate(np.split(part, within)):
+                    pieces[number % 2] += [piece] * bool(len(piece))
+            self.join(pieces[0])
+            held.join(pieces[1])
+        return held
 
     def read(self, start: int, length: int) -> np.ndarray:
         pieces = []

@@ -34,6 +34,13 @@ def warm_up(trainer: Trainer, loader: ShardLoader, schedule: Schedule) -> float:
     return world.largest(guess)[0]
 
 
+def diverged(sign: str) -> BeseError:
+    return BeseError(
+        f"training diverged: {sign}. Lower train.matrix_lr, train.table_lr or train.scalar_lr, "
+        "and start a new run with another --out."
+    )
+
+
 def is_due(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
 
@@ -46,6 +53,7 @@ class TrainingLoop:
     clock: Clock
     position: Position
     log: RunLog
+    after_step: Callable[[], None]
     validate: Callable[[], None]
     wrap_up: Callable[[], None]
     save_checkpoint: Callable[[], None]
@@ -62,6 +70,7 @@ class TrainingLoop:
             loss = self.trainer.step(passes, phase, at.step)
             self.unread.append((at.step, phase, PendingLoss(loss)))
             self.report(leave=clock.in_flight)
+            self.after_step()
 
             at.seconds, stopping = clock.read(stop=bool(signals), lap=True)
             at.progress = self.schedule.progress(at, clock.reserve())
@@ -80,10 +89,7 @@ class TrainingLoop:
             step, phase, pending = self.unread.popleft()
             loss = pending.read()
             if not math.isfinite(loss):
-                raise BeseError(
-                    f"the loss or its gradient is not finite at step {step}. Lower "
-                    "train.matrix_lr, train.table_lr or train.scalar_lr, and start a new run."
-                )
+                raise diverged(f"the loss or its gradient is not finite at step {step}")
             self.log.step(step, loss, self.clock.seconds(), self.position.progress, phase)
 
     def off_the_clock(self, action: Callable[[], None]) -> None:

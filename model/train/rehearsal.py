@@ -15,12 +15,11 @@ from bese.files import write_atomic
 from model.config import MAX_SECONDS
 from model.export.budget import COARSEST_STEP, fit_model
 from model.export.modelfile import decode_model, encode_model
-from model.train.calibration import CalibrationPlan
 from model.train.caps import broken_caps
 from model.train.clock import Clock
 from model.train.exporting import idle_cores
 from model.train.forecast import foretell_final, foretell_scoring, foretell_steps
-from model.train.loader import ShardLoader, TokenRing
+from model.train.loader import ShardLoader
 from model.train.loop import TrainingLoop
 from model.train.muon import all_gather, reduce_scatter
 from model.train.run import Run
@@ -126,11 +125,10 @@ class Rehearsal:
 
     def train(self) -> None:
         training, config, found = self.training, self.config, self.found
-        loader = ShardLoader(TokenRing(self.run.data.train), config, self.world)
-        plan = CalibrationPlan(config, training.trainer.model, loader, self.world)
-        schedule = Schedule(config.train)
+        training.start_from_other_run()
+        loader, schedule, plan, best = training.plan_steps()
         with self.part("compiling"):
-            start_clock = training.prepare_clock(loader, schedule, plan, must_fit=True)
+            start_clock = training.prepare_clock(loader, schedule, plan, best, must_fit=True)
         with self.part("n-grams"):
             clock = start_clock()
             clock.cap = min(clock.cap or MAX_SECONDS, MAX_SECONDS)
@@ -148,7 +146,7 @@ class Rehearsal:
         with self.part("calibration"):
             if config.export.method != "nearest" and not plan.pass_seconds:
                 plan.rehearse(training.position.recurrent, 0)
-            training.calibrate(plan, Clock(self.world, CALIBRATION_SECONDS, 0, 0, 0))
+            training.wrap_up(plan, best, Clock(self.world, CALIBRATION_SECONDS, 0, 0, 0))
         cap = config.train.max_seconds
         wrap_up = clock.wrap_up if cap else plan.passes * plan.pass_seconds
         steps = foretell_steps(config.train, paces, cap - reserve - setup)
@@ -176,7 +174,7 @@ class Rehearsal:
             checkpoint_every=0,
         )
         at = training.position = Position()
-        log.last_row_seconds, nothing = 0.0, (lambda: None,) * 3
+        log.last_row_seconds, nothing = 0.0, (lambda: None,) * 4
         TrainingLoop(training.trainer, loader, Schedule(brief), clock, at, log, *nothing).run([])
         return at.seconds / at.step, clock.reserve()
 
@@ -219,6 +217,9 @@ class Rehearsal:
         found = self.found
         caps = broken_caps(found.train_seconds, found.eval_seconds, found.bytes_total, self.config)
         found.faults += map(str, caps)
+        if problem := self.setup.compiler_problem:  # uncompiled, a GPU loses much of a paid run
+            remarks = found.faults if self.world.on_gpu else found.warnings
+            remarks.append(f"torch.compile fails, so the run would be uncompiled: {problem}")
         if CLOSE_SHARE * MAX_SECONDS < found.eval_seconds <= MAX_SECONDS:
             found.warnings.append(f"scoring is foretold close to its cap of {MAX_SECONDS} s")
         if found.epochs > 1:

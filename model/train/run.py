@@ -6,20 +6,21 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 
-from torch import Tensor
-
 from bese.data.dataset import Dataset
 from model.config import Config
+from model.export.modelfile import TrainedModel
 from model.settings import flatten_config
+from model.train.checkpoint import decode_checkpoint
 from model.train.exporting import Exported, export_stage
 from model.train.folder import RunFolder
-from model.train.identity import recipe_digest
-from model.train.kept import Trained, require_start
+from model.train.identity import recipe_digest, sources_digest
+from model.train.init_from import require_start
+from model.train.kept import Trained
 from model.train.result import RunResult
 from model.train.runlog import Monitor, RunLog
 from model.train.scoring import Scores, score_stage, score_unrounded
 from model.train.setup import Setup, set_up
-from model.train.startup import verify_shards
+from model.train.startup import require_same_run, verify_shards
 from model.train.statements import package_versions
 from model.train.training import FinishedMeanwhileError, train_stage
 from model.world import World
@@ -44,19 +45,30 @@ class Run:
         self.config, self.data, self.script, self.readable = config, data, script, readable
         self.folder, self.world = folder, world
         self.log = RunLog(config, folder, [] if world.rank else monitors, data.lossless)
-        self.start: dict[str, Tensor] = {}
+        self.start: TrainedModel | None = None
+        self.earlier_precision = ""
 
     def admit(self, resume: bool) -> bool:
         """Refuse a wrong folder or a damaged shard. True if the folder holds this run, finished."""
         config, data, world = self.config, self.data, self.world
+        require_same_run(data, sources_digest(self.script), world)
         finished = world.on_first(lambda: self.folder.admit(config, data.fingerprint, resume))
         if not finished:
             self.start = world.on_first(lambda: require_start(config, data, self.folder))
+            self.earlier_precision = world.on_first(self.saved_precision)
             world.on_all(lambda: verify_shards(data, world))
         return finished
 
+    def saved_precision(self) -> str:
+        if not (path := self.folder.checkpoint).exists():
+            return ""
+        saved = decode_checkpoint(path.read_bytes(), str(path)).position.precision
+        return saved or ("" if self.world.on_gpu else "fp32")  # as it was before version 3
+
     def set_up(self) -> Setup:
-        setup = set_up(self.config, self.data, self.script, self.world, self.log)
+        setup = set_up(
+            self.config, self.data, self.script, self.world, self.log, self.earlier_precision
+        )
         return replace(setup, readable=self.readable, start=self.start)
 
     def execute(self, resume: bool) -> None:
@@ -72,8 +84,9 @@ class Run:
         with ExitStack() as held:
             held.callback(self.log.close)
             trained = train_stage(setup, resume, held)
+            unrounded = score_unrounded(setup, trained)  # a diverged run is not worth exporting
             exported = export_stage(setup, trained)
-            scores = score_stage(setup, trained, exported, score_unrounded(setup, trained))
+            scores = score_stage(setup, trained, exported, unrounded)
             result = result_of(setup, trained, exported, scores).to_json().encode()
             weights = partial(trained.encode, self.data.fingerprint)
             self.world.on_first(lambda: setup.keeper.finish(result, weights(), scores.too_slow))

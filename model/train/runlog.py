@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +15,8 @@ from model.nn.gpt import token_flops
 from model.train.folder import RunFolder
 from model.train.schedule import Phase, context_tokens
 
+QUIET_SECONDS = 10  # after which export and scoring print how far they are
+
 
 class Monitor:
     """Follows a run from rank 0. A subclass overrides what it needs."""
@@ -22,16 +25,22 @@ class Monitor:
     def line(self, text: str) -> None: ...
     def step(self, step: int, loss: float, progress: float) -> None: ...
     def steps_ended(self) -> None: ...
+    def progress(self, work: str, share: float | None) -> None: ...
     def metrics(self, row: dict[str, Any]) -> None: ...
     def close(self) -> None: ...
 
 
 class PrintMonitor(Monitor):
     def __init__(self, stream: TextIO | None = None) -> None:
-        self.stream = stream
+        self.stream, self.last_line = stream, time.monotonic()
 
     def line(self, text: str) -> None:
         print(text, file=self.stream, flush=True)
+        self.last_line = time.monotonic()
+
+    def progress(self, work: str, share: float | None) -> None:
+        if time.monotonic() > self.last_line + QUIET_SECONDS:
+            self.line(work if share is None else f"{work}: {share:.0%}")
 
 
 def quoted(text: str) -> str:
@@ -145,6 +154,11 @@ class RunLog:
     def steps_ended(self) -> None:
         for monitor in self.monitors:
             monitor.steps_ended()
+
+    def progress(self, work: str, share: float | None = None) -> None:
+        """Of export and scoring. It is shown, and not kept."""
+        for monitor in self.monitors:
+            monitor.progress(work, share)
 
     def validation(self, step: int, seconds: float, score: Score) -> None:
         self.step_line(

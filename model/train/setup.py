@@ -2,7 +2,7 @@
 
 import json
 import platform
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -11,15 +11,24 @@ from bese.data.tally import has_official_counts
 from model.config import Config
 from model.evaluate.predictor import Predictor
 from model.evaluate.score import Scorer
-from model.export.budget import COARSEST_STEP, SizePlan, plan_size
+from model.export.budget import COARSEST_STEP, SizePlan, plan_size, require_room
 from model.export.modelfile import TrainedModel
 from model.nn.compiler import compiler_problem
 from model.nn.gpt import GPT
+from model.nn.kernels import has_fast_bf16
 from model.nn.probe import try_network
+from model.nn.proof import prove_network
 from model.train.entrants import Selection, select_kernels
 from model.train.keeper import Keeper
-from model.train.runlog import RunLog
-from model.train.startup import configure_torch, matrix_rate, require_coder, require_memory
+from model.train.runlog import RunLog, quoted
+from model.train.startup import (
+    DTYPES,
+    choose_precision,
+    configure_torch,
+    matrix_rate,
+    require_coder,
+    require_memory,
+)
 from model.train.statements import statements
 from model.world import World, enough_memory
 
@@ -39,32 +48,44 @@ class Setup:
     compiled: bool
     hardware: str
     readable: bytes = b""  # what a compact script was made from
-    start: dict[str, torch.Tensor] = field(default_factory=dict)  # of `train.init_from`
+    start: TrainedModel | None = None  # of `train.init_from`
+    precision: str = ""
+    compiler_problem: str | None = None
 
     def predictor(self, model: TrainedModel) -> Predictor:
         return Predictor(model, self.world.device, self.selection.for_scoring)
 
 
-def set_up(config: Config, data: Dataset, script: bytes, world: World, log: RunLog) -> Setup:
+def set_up(
+    config: Config, data: Dataset, script: bytes, world: World, log: RunLog, earlier: str
+) -> Setup:
+    """`earlier` is the precision of a resumed run's steps so far."""
     configure_torch(config.train.threads, world)
     scorer = Scorer.of(data, world, config.train.compile)
     budget = config.export.model_budget(len(script))
     plan = plan_size(config, data.tokenizer, budget)
     require_memory(plan.parameters, world)
     world.on_all(lambda: require_coder(config.export.used_coder))
+    world.on_first(lambda: require_room(config, data.tokenizer, budget))
     world.on_first(lambda: try_network(GPT, config.model))
-    problem = compiler_problem(world.device) if config.train.compile else None
+    world.on_first(lambda: prove_network(GPT, config.model))
+    problems = world.gather(compiler_problem(world.device) if config.train.compile else None)
+    problem = next(filter(None, problems), None)
     compiled = config.train.compile and not problem
+    precision = choose_precision(config, world, earlier)
     with enough_memory("train.micro_batch_tokens"):
-        selection = select_kernels(config, world, compiled)
+        selection = select_kernels(config, world, DTYPES[precision], compiled)
     dtype, hardware, say = selection.kernels.dtype, world.hardware(), log.line
     say(f"seed:{config.train.seed} world_size:{world.size} hardware:{hardware}")
     say(f"max_wallclock_seconds:{config.train.max_seconds:g}")
     say(f"python:{platform.python_version()} torch:{torch.__version__}")
-    say(f"dtype:{str(dtype).removeprefix('torch.')} attention:{selection.attention}")
+    name = str(dtype).removeprefix("torch.")
+    say(f"precision:{precision} dtype:{name} attention:{selection.attention}")
+    if precision == "bf16" and not has_fast_bf16(world.device):
+        say("warning: this device lacks bf16, so steps are far faster with train.precision=fp32")
     for line in selection.report:
         say(line)
-    log.matrix_rate = matrix_rate(world, dtype)
+    log.matrix_rate = matrix_rate(world)
     say(f"matrix_rate:{log.matrix_rate / 1e12:.3f}TFLOP/s")
     say(f"data:{json.dumps(data.source)} normalization:{data.normalization}")
     say(f"tokenizer:{data.kind} vocab_size:{data.vocab_size} lossless:{data.lossless}")
@@ -81,7 +102,8 @@ def set_up(config: Config, data: Dataset, script: bytes, world: World, log: RunL
     if plan.step == COARSEST_STEP:
         say(f"warning: this model may not fit in {budget:,} bytes, and then cannot export")
     if problem:
-        say(f"warning: no working C++ compiler, so the run is uncompiled ({problem})")
+        say(f"warning: torch.compile fails, so the run is uncompiled: {quoted(problem)}")
     say(f"compiled:{compiled}")
     settled = scorer, budget, plan, selection, compiled, hardware
-    return Setup(config, data, script, world, log, Keeper(log.folder, log), *settled)
+    setup = Setup(config, data, script, world, log, Keeper(log.folder, log), *settled)
+    return replace(setup, precision=precision, compiler_problem=problem)

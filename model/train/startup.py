@@ -43,6 +43,18 @@ def open_training_data(config: Config, folder: Path) -> tuple[Config, Dataset]:
     return replace(config, model=model), data
 
 
+def require_same_run(data: Dataset, code: str, world: World) -> None:
+    """Each node has its own copy of the shards and the code. All ranks must call it."""
+    leads_a_node = world.size > world.local_size and not world.local_rank
+    tokens = world.on_all(lambda: data.sha256() if leads_a_node else "")
+    marks = [("shards", data.fingerprint), ("shards", tokens), ("code", code)]
+    for what, mark in marks:
+        found = world.gather(mark)
+        for rank, other in enumerate(found):
+            if other and other != found[0]:
+                raise BeseError(f"rank {rank} has other {what} than rank 0. Copy rank 0's to it.")
+
+
 def verify_shards(data: Dataset, world: World) -> None:
     """Each node checks its own copy, shared out among its ranks."""
     with ThreadPoolExecutor(4) as pool:

@@ -29,8 +29,8 @@ class ForgivingStream:
         return getattr(self.stream, name)
 
     def write(self, text: str) -> int:
-        with suppress(OSError):
-            self.stream.write(text)
+        with suppress(OSError):  # a path may hold bytes that are no text
+            self.stream.write(text.encode(errors="backslashreplace").decode())
         return len(text)
 
     def flush(self) -> None:

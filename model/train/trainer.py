@@ -84,8 +84,7 @@ class Trainer:
                     weight.grad = torch.zeros_like(weight)
             loss = step_optimizers(self.optimizers, loss, phase, self.config.grad_clip, self.world)
             # This weight gives the bias-corrected average: the start values have no part in it.
-            decay = self.config.ema_decay
-            recent = (1 - decay) / (1 - decay**number)
+            recent = (1 - phase.ema_decay) / (1 - phase.ema_decay**number)
             torch._foreach_lerp_([*self.average.values()], [*self.weights.values()], recent)
         self.model.zero_grad()
         return loss

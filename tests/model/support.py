@@ -79,6 +79,10 @@ stride = 8
 """
 
 
+# A cap that only the export finds too small for TINY, so that a run keeps its checkpoint.
+TIGHT_CAP = "export.max_model_bytes=14500"
+
+
 def tiny_config(settings=()):
     base = parse_config(TINY, "tiny") | {"model.vocab_size": 288}
     return apply_settings(Config(), base | dict(settings))

@@ -4,12 +4,49 @@ from pathlib import Path
 
 import bese
 from bese.data.dataset import Dataset, confirm_dataset
+from bese.errors import BeseError
 from model.config import Config
+from model.export.modelfile import read_model
 from model.recipes import find_config, load_config
-from model.settings import Settings, apply_settings
+from model.settings import Settings, apply_settings, read_config
 from model.train.demo import prepare_demo
 from model.train.folder import RunFolder, choose_folder
+from model.train.init_from import find_start, other_settings
 from model.train.startup import open_training_data
+
+FINE_TUNING_WINDOWS = 16  # in a batch, where the run that made a model is not known
+
+
+def inherited(init_from: str, seed: int) -> Settings:
+    """The config of the run that made this model. A model file alone has only part of one."""
+    path, _ = find_start(init_from, seed)
+    run = RunFolder(path.parent)
+    if path == run.model and run.config.is_file():
+        return read_config(run.config) | {"model.vocab_size": 0}
+    model = read_model(path)
+    sections = model.config, model.scoring
+    own = {f"{part.title}.{name}": value for part in sections for name, value in vars(part).items()}
+    batch = FINE_TUNING_WINDOWS * model.config.seq_len
+    return own | {"model.vocab_size": 0, "train.batch_tokens": batch, "data.stand_in": str(path)}
+
+
+def asked_config(name: str | None, settings: Settings) -> Config:
+    """Of a new run. With `train.init_from` and no name, it is that model's."""
+    if name is None and (init_from := settings.get("train.init_from")):
+        seed = settings.get("train.seed", Config().train.seed)
+        return apply_settings(Config(), inherited(init_from, seed) | settings)
+    return load_config(find_config(name, settings), settings)
+
+
+def require_same_network(config: Config, settings: Settings) -> None:
+    """A setting that makes the start score otherwise must be asked for by name."""
+    path, _ = find_start(config.train.init_from, config.train.seed)
+    for key, change in other_settings(read_model(path).config, config.model).items():
+        if key not in settings:
+            raise BeseError(
+                f"--init-from {config.train.init_from}: {change}, so the run would not start as it "
+                f"scores. Leave out --config to take its settings, or confirm with --set {key}."
+            )
 
 
 def resolve_run(
@@ -19,10 +56,14 @@ def resolve_run(
     path = find_config(name, settings)
     seed = settings.get("train.seed")
     seed = load_config(path, {}).train.seed if seed is None else seed
-    folder = RunFolder(choose_folder(out, path.stem, seed, resume))
+    stem = "tuned" if name is None and settings.get("train.init_from") else path.stem
+    folder = RunFolder(choose_folder(out, stem, seed, resume))
     if resume and name is None and folder.config.exists():
-        path = folder.config
-    return load_config(path, settings), folder.path
+        return load_config(folder.config, settings), folder.path
+    config = asked_config(name, settings | {"train.seed": seed})
+    if config.train.init_from and not folder.has_weights():
+        require_same_network(config, settings)
+    return config, folder.path
 
 
 def foresee_data(config: Config) -> tuple[Config, bytes]:

@@ -16,7 +16,7 @@ from model.submit.script import readable_script
 from model.train.caps import Cap, broken_caps
 from model.train.folder import RunFolder
 from model.train.identity import sources_digest
-from model.train.kept import require_start
+from model.train.init_from import require_start
 
 
 def parse_seeds(text: str) -> list[int]:

@@ -11,7 +11,7 @@ from model.export.budget import finest_step, fit_model
 from model.export.modelfile import decode_model, encode_model
 from model.export.quantize import fake_quantize, quantize_rows, row_scales
 from tests.commands import bese_lm
-from tests.model.support import MATRIX_NAMES, random_model, result_of, sets
+from tests.model.support import MATRIX_NAMES, TIGHT_CAP, random_model, result_of, sets
 
 EXPORT = ExportConfig()
 FINEST_STEP = finest_step(EXPORT)
@@ -69,7 +69,7 @@ def test_the_search_fills_the_cap_and_never_passes_it(share):
 @pytest.mark.slow
 def test_a_failed_export_keeps_the_weights_and_can_be_repeated(tiny, tmp_path):
     command = ["train", *tiny, "--out", tmp_path, *sets("train.qat_below=0")]
-    failed = bese_lm(*command, *sets("export.max_model_bytes=2000"))
+    failed = bese_lm(*command, *sets(TIGHT_CAP))
     failed.refused("export.max_model_bytes", "checkpoint.bin", "--resume")
     assert not (tmp_path / "model.bin").exists() and not (tmp_path / "result.json").exists()
     assert "train_loss" not in bese_lm(*command, "--resume").ok().out

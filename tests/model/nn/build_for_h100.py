@@ -50,12 +50,12 @@ if __name__ == "__main__":
         get_current_target=lambda: GPUTarget("cuda", 90, 32),
     )
     triton.runtime.driver.set_active(h100)
-    launch.jitted, entrants.number_format = Builder, lambda _: torch.bfloat16
+    launch.jitted = Builder
     world = World(torch.device("cpu"))
     for name in sys.argv[1:]:
         config = load_config(CONFIG_FOLDER / f"{name}.toml", {"train.batch_tokens": 6144})
-        trials = entrants.Trials(config, world)
-        for part, rivals in entrants.rival_kernels(world).items():
+        trials = entrants.Trials(config, world, torch.bfloat16)
+        for part, rivals in entrants.rival_kernels().items():
             if "attention" not in part:
                 contest = getattr(trials, part)(rivals)
                 for kernel in rivals.values():

@@ -11,11 +11,12 @@ import torch
 
 from model.config import ModelConfig
 from model.nn import parts
+from model.nn.compiler import compile_graph
 from model.nn.fused.heads import fused_split_heads
 from model.nn.fused.mlp import TILINGS, fused_mlp
 from model.nn.fused.own_value import fused_own_value
 from model.nn.gpt import GPT
-from model.nn.kernels import Kernels, compile_graph
+from model.nn.kernels import Kernels
 from model.nn.parts import Product
 from model.recipes import CONFIG_FOLDER, load_config
 from model.train.calibration import Calibrator

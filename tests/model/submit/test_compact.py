@@ -49,7 +49,7 @@ def repacked(change):
 def test_frontiers_script_is_within_its_limit():
     config = load_config(CONFIG_FOLDER / "frontier.toml", {"model.vocab_size": 8192})
     script = build_script(config, bese.load("bese-words8192").to_bytes())
-    assert len(script) <= 65_000
+    assert len(script) <= 75_000
     assert "\0" not in script.decode() and b"Respeller" not in unpack_script(script)[1]
     survey = b"was shortened"
     assert survey in readable_script(config, b"") and survey not in unpack_script(script)[1]

@@ -103,9 +103,8 @@ def test_even_a_compact_script_keeps_its_kernels_and_compiles(packed, tmp_path):
     trial = b"""if True:
         import linecache
         linecache.clearcache()  # as Inductor does
-        number_format = lambda device: torch.bfloat16
         config = apply_settings(Config(), parse_config(CONFIG, ""))
-        print(select_kernels(config, World(), compiled=False).report)
+        print(hold_contests(config, World(), torch.bfloat16, False).report)
         network, tokens = GPT(config.model, Kernels()), torch.arange(16)[None]
         traced = torch.compile(network, backend="eager", fullgraph=True)
         assert traced(tokens, True).equal(network(tokens, True))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from model.cli import train_main
 from model.nn import parts
-from model.train import entrants
+from model.train import entrants, setup
 from model.train.trainer import Trainer
 
 real_clock, added = time.perf_counter, []
@@ -36,5 +36,6 @@ if __name__ == "__main__":
     plain = entrants.Kernels
     entrants.Kernels = lambda *fields: plain(*fields, mlp=delayed(150))
     time.perf_counter = lambda: real_clock() + sum(added)
-    entrants.rival_kernels, Trainer.step = lambda world: {"mlp": rivals}, step
+    entrants.rival_kernels, Trainer.step = lambda: {"mlp": rivals}, step
+    setup.select_kernels = entrants.hold_contests
     train_main()

@@ -6,8 +6,8 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from model.evaluate.score import CHUNK_COST, WORTH_COMPILING, Scorer
+from model.nn.compiler import compile_graph
 from model.nn.gpt import GPT
-from model.nn.kernels import compile_graph
 from model.nn.segments import FLEX_SEGMENTS
 from model.recipes import CONFIG_FOLDER, load_config
 from model.train.loop import TrainingLoop
@@ -146,7 +146,7 @@ def test_nothing_compiles_on_the_clock_and_warming_up_leaves_no_trace(
     monkeypatch.setattr(TrainingLoop, "run", watched)
     out = tmp_path / "compiled"
     bese_lm("train", *tiny, "--out", out, *sets("train.compile=true")).ok()
-    assert seen[0] == seen[1] > 2
+    assert seen[0] == seen[1] == 2
     assert result_of(out)["compiled"]
     losses = metrics_of(run, "train_loss")
     assert metrics_of(out, "train_loss") == pytest.approx(losses, abs=2e-3)
@@ -156,5 +156,5 @@ def test_without_a_compiler_it_says_so_and_runs_uncompiled(tiny, run, tmp_path):
     flags = [*tiny, "--out", tmp_path / "run", *sets("train.compile=true")]
     env = {"CXX": str(tmp_path / "no-compiler"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
     output = finish(start(ROOT / "train_gpt.py", *flags, env=env))
-    assert "no working C++ compiler" in output and "Traceback" not in output
+    assert "torch.compile fails" in output and "no-compiler" in output and "Traceback" not in output
     assert (tmp_path / "run" / "model.bin").read_bytes() == (run / "model.bin").read_bytes()

@@ -13,11 +13,11 @@ from model.nn import parts
 from model.nn.kernels import Kernels
 from model.nn.segments import FLASH_SEGMENTS
 from model.train import contest, entrants
-from model.train.entrants import rival_kernels, select_kernels
+from model.train.entrants import hold_contests, rival_kernels
 from model.world import World
 from tests.commands import bese_lm
 from tests.model import flash_stand_in
-from tests.model.support import CPU, finish, metrics_of, sets, tiny_config, torchrun
+from tests.model.support import CPU, finish, metrics_of, model_of, sets, tiny_config, torchrun
 
 TICK = 2**-10  # seconds; it adds up exactly, so that ties are ties
 APART = {"model.documents_apart": True, "eval.by_document": True, "train.row_tokens": 64}
@@ -32,14 +32,15 @@ def now(monkeypatch):
 
 
 @pytest.fixture
-def bf16(monkeypatch):
-    """The number format and the entrants of a GPU."""
-    monkeypatch.setattr(entrants, "number_format", lambda device: torch.bfloat16)
+def bf16():
     torch.compiler.reset()
+    return torch.bfloat16
 
 
 def plant(monkeypatch, **rivals):
-    monkeypatch.setattr(entrants, "rival_kernels", lambda world: rivals)
+    """Also makes a run on a CPU hold the contests of a GPU."""
+    monkeypatch.setattr(entrants, "rival_kernels", lambda: rivals)
+    monkeypatch.setattr("model.train.setup.select_kernels", hold_contests)
 
 
 def spoiled(change):
@@ -59,7 +60,7 @@ def broken(*_):
 
 @pytest.mark.slow
 def test_a_wrong_a_slow_and_a_broken_kernel_lose_and_the_log_says_why(
-    tiny, run, tmp_path, monkeypatch, now
+    tiny, tmp_path, monkeypatch, now
 ):
     slow = spoiled(lambda y: now.append(now.pop() + 4 * TICK) or y)
     plant(monkeypatch, mlp={"off": spoiled(lambda y: 1.01 * y), "slow": slow, "broken": broken})
@@ -70,7 +71,9 @@ def test_a_wrong_a_slow_and_a_broken_kernel_lose_and_the_log_says_why(
         (tmp_path / "train.log").read_text(),
         re.MULTILINE,
     )
-    assert (tmp_path / "model.bin").read_bytes() == (run / "model.bin").read_bytes()
+    plant(monkeypatch)
+    bese_lm("train", *tiny, "--out", tmp_path / "plain").ok()
+    assert model_of(tmp_path) == model_of(tmp_path / "plain")
 
 
 @pytest.mark.slow
@@ -88,7 +91,7 @@ def test_a_wrong_a_slow_and_a_broken_kernel_lose_and_the_log_says_why(
 def test_a_fault_is_found_through_the_noise_of_bf16(monkeypatch, bf16, now, change):
     plant(monkeypatch, mlp={"sound": spoiled(torch.clone), "faulty": spoiled(change)})
     config = tiny_config({"model.seq_len": 512, "train.batch_tokens": 4096})
-    (line,) = select_kernels(config, World(CPU), compiled=False).report
+    (line,) = hold_contests(config, World(CPU), bf16, compiled=False).report
     assert re.match(r"kernel mlp: sound .* faulty (wrong|skipped)", line)
 
 
@@ -101,7 +104,7 @@ def test_a_kernel_that_only_finds_the_answer_left_in_memory_loses(monkeypatch, n
         return y
 
     plant(monkeypatch, mlp={"honest": honest, "idle": spoiled(lambda y: y - y.detach() + left[0])})
-    (line,) = select_kernels(tiny_config(), World(CPU), compiled=False).report
+    (line,) = hold_contests(tiny_config(), World(CPU), torch.float32, compiled=False).report
     assert re.match(r"kernel mlp: honest .* idle wrong", line)
 
 
@@ -113,7 +116,7 @@ def test_a_kernel_that_faults_the_device_is_named(monkeypatch, capsys):
     world.synchronize = dead
     plant(monkeypatch, mlp={"Wild": broken})
     with pytest.raises(BeseError, match=r"Wild for mlp has faulted.*illegal.*BESE_NO_TRITON=1"):
-        select_kernels(tiny_config(), world, compiled=False)
+        hold_contests(tiny_config(), world, torch.float32, compiled=False)
     assert "trying Wild for mlp" in capsys.readouterr().err
 
 
@@ -122,11 +125,11 @@ def test_every_real_entrant_is_found_sound_and_wins_when_it_is_faster(monkeypatc
     pytest.importorskip("triton")
     monkeypatch.setitem(sys.modules, "flash_attn_interface", flash_stand_in)
     config = tiny_config(APART | {"model.head_gate": True})
-    selection = select_kernels(config, World(CPU), compiled=False)
+    selection = hold_contests(config, World(CPU), bf16, compiled=False)
     report = dict(line.removeprefix("kernel ").split(": ", 1) for line in selection.report)
     assert "flex attention skipped" in report["segment_attention"]  # it has no CPU backward
     assert " ".join(report.values()).count(" ms") == 11
-    assert set(report) == set(vars(Kernels())) - {"dtype"}
+    assert set(report) == set(vars(Kernels())) - {"dtype", "linear", "soft_cap", "exp"}
     assert selection.attention == "FlashAttention 3, variable length"
     assert all(getattr(selection.kernels, part) != getattr(Kernels(), part) for part in report)
     scoring = selection.for_scoring
@@ -137,7 +140,7 @@ def test_every_real_entrant_is_found_sound_and_wins_when_it_is_faster(monkeypatc
 def test_a_kernel_that_no_longer_matches_an_edited_network_loses(monkeypatch, bf16, now):
     pytest.importorskip("triton")
     monkeypatch.setattr(parts, "leaky_relu", lambda z, leak: torch.nn.functional.silu(z))
-    selection = select_kernels(tiny_config(), World(CPU), compiled=False)
+    selection = hold_contests(tiny_config(), World(CPU), bf16, compiled=False)
     assert selection.kernels.mlp is parts.mlp and selection.report[-1].count("wrong") == 2
 
 
@@ -149,22 +152,21 @@ def test_missing_packages_are_named_also_through_the_compiler(monkeypatch, bf16)
     )
     for name in ("flash_attn_interface", "triton.tools.tensor_descriptor"):
         monkeypatch.setitem(sys.modules, name, None)
-    selection = select_kernels(tiny_config(), World(CPU), compiled=True)
+    selection = hold_contests(tiny_config(), World(CPU), bf16, compiled=True)
     assert selection.kernels == Kernels(torch.bfloat16) and selection.attention == "SDPA"
     assert re.search(r"FlashAttention 3 skipped \(.*flash_attn_interface", selection.report[0])
     assert all(re.search(r"Triton.* skipped \(.*triton", line) for line in selection.report[1:])
 
 
-def test_our_kernels_can_be_left_out_and_a_cpu_has_no_rivals(monkeypatch):
-    assert rival_kernels(World(CPU)) == {}
-    monkeypatch.setattr(entrants, "number_format", lambda device: torch.bfloat16)
+def test_our_kernels_can_be_left_out(monkeypatch):
     monkeypatch.setenv("BESE_NO_TRITON", "1")
-    assert set(rival_kernels(World(CPU))) == {"attention", "segment_attention"}
+    assert set(rival_kernels()) == {"attention", "segment_attention"}
 
 
 @pytest.mark.slow
 def test_the_log_names_the_kernel_that_the_steps_run(tiny, tmp_path, monkeypatch, now):
     flags = [*tiny, *sets(*(f"{key}={value}" for key, value in APART.items()))]
+    plant(monkeypatch)
     output = bese_lm("train", *flags, "--out", tmp_path / "mask").ok().out
     assert "attention:SDPA with a mask\n" in output
     monkeypatch.setitem(sys.modules, "flash_attn_interface", flash_stand_in)

@@ -10,7 +10,7 @@ import pytest
 
 from model.export.budget import fit_model
 from tests.commands import bese_lm
-from tests.model.support import before_step, metrics_of, model_of, result_of, sets
+from tests.model.support import TIGHT_CAP, before_step, metrics_of, model_of, result_of, sets
 
 pytestmark = pytest.mark.slow
 
@@ -167,7 +167,7 @@ def test_with_no_room_anywhere_nothing_is_said_to_be_safe(train, disk):
 
 def test_a_failed_export_names_the_checkpoint_that_waits_elsewhere(train, disk):
     disk.leave(60_000, at=1)
-    failed = train(*sets("export.max_model_bytes=9"))
+    failed = train(*sets(TIGHT_CAP))
     failed.refused("export.max_model_bytes")
     disk.make_room_and_move(failed.err)
     assert "resumed after step 12" in train("--resume").ok().out

@@ -72,6 +72,39 @@ def test_another_shape_or_tokenizer_is_refused(run, tiny, corpus, tmp_path, comm
 
 
 def test_the_start_is_read_once(run, tiny, tmp_path):
-    with patch("model.train.kept.decode_checkpoint", wraps=decode_checkpoint) as decode:
+    with patch("model.train.init_from.decode_checkpoint", wraps=decode_checkpoint) as decode:
         bese_lm("train", *tiny, "--init-from", run, "--out", tmp_path).ok()
     assert decode.call_count == 1
+
+
+@pytest.mark.parametrize("named", ["run", "model file", "config"])
+def test_its_first_steps_are_of_the_model_as_it_scores(run, tiny, tmp_path, named):
+    source = shutil.copy(run / "model.bin", tmp_path / "m.bin") if named == "model file" else run
+    flags = [*(tiny if named == "config" else tiny[2:]), *STILL, "--init-from", source]
+    flags += sets("train.iterations=2", "train.val_every=1", "train.compile=false")
+    output = bese_lm("train", *flags, "--out", tmp_path / "new").ok().out
+    own = result_of(run)["roundtrip_val_bpb" if named == "model file" else "pre_quant_val_bpb"]
+    assert metrics_of(tmp_path / "new", "val_bpb")[0] == pytest.approx(own)
+    assert f"start_bpb:{own:.4f}" in output and "recurrence:on from_step:1\n" in output
+
+
+def test_a_model_file_brings_its_tokenizer(corpus, tmp_path):
+    flags = [*STILL, *sets("train.iterations=1", "train.compile=false", "eval.stride=16")]
+    first = ["--config", corpus / "tiny.toml", "--data", corpus / "lossy"]
+    bese_lm("train", *first, *flags, "--out", tmp_path / "first").ok()
+    source = shutil.copy(tmp_path / "first/model.bin", tmp_path / "m.bin")
+    bese_lm("train", *flags, "--init-from", source, "--out", tmp_path / "new").ok()
+    assert not result_of(tmp_path / "new")["lossless"]
+
+
+@pytest.mark.parametrize("change", ["rope_dims = 8", "rope_base = 50.0"])
+def test_a_changed_setting_is_refused_unless_it_is_asked_for(run, tiny, tmp_path, change):
+    key = f"model.{change.split()[0]}"
+    edited = (
+        tiny[1].read_text().replace("rope_dims = 4", change + "\nrope_dims = 4" * ("base" in key))
+    )
+    (tmp_path / "edited.toml").write_text(edited)
+    flags = [*tiny, "--init-from", run, "--out", tmp_path / "new"]
+    bese_lm("train", *flags, "--config", tmp_path / "edited.toml").refused(key, "--set")
+    output = bese_lm("train", *flags, *sets(f"model.{change}")).ok().out
+    assert f"does not start as that model scores: its {key} is" in output

@@ -21,6 +21,7 @@ from tests.model.support import (
     ADAPTING,
     CARRYING,
     CPU,
+    TIGHT_CAP,
     documents,
     finish,
     random_predictor,
@@ -134,7 +135,7 @@ def test_a_long_run_is_rehearsed_in_under_four_minutes_and_its_broken_caps_are_n
 
 @pytest.mark.slow
 def test_a_model_that_cannot_fit_fails_with_its_smallest_size(tiny):
-    flags = [*tiny, *sets("export.max_model_bytes=99")]
+    flags = [*tiny, *sets(TIGHT_CAP)]
     report = failed(bese_lm("rehearse", *flags, "--json"))
     assert "needs at least" in report["faults"][0] and report["eval_seconds"] > 0
     shown = bese_lm("rehearse", *flags)
@@ -175,7 +176,7 @@ def test_collectives_that_lose_a_rank_are_refused(monkeypatch):
 @pytest.mark.parametrize("status", [0, 1])
 def test_it_starts_its_own_ranks_and_prints_one_report(tiny, tmp_path, status):
     flags = [*tiny, "--seed=3", "--nproc-per-node=2", "--json"]
-    flags += sets("export.max_model_bytes=99") * status
+    flags += sets(TIGHT_CAP) * status
     output = finish(start("-m", "model.cli", "rehearse", *flags, cwd=tmp_path), status)
     (report,) = (json.loads(line) for line in output.splitlines() if line.startswith("{"))
     assert (report["ranks"], report["steps"], report["passed"]) == (2, 12, not status)

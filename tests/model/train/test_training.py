@@ -17,6 +17,7 @@ from model.train.folder import RunFolder
 from tests.commands import bese_lm
 from tests.model.support import (
     ROOT,
+    TIGHT_CAP,
     before_step,
     finish,
     metrics_of,
@@ -211,7 +212,7 @@ def test_shards_of_another_tokenizer_of_the_same_size_are_refused(
     out = ["--out", tmp_path / "run"]
     published = ["--config", "bese_published", "--data", corpus / "shards"]
     bese_lm("train", *published, *out).refused("bese-lossy", "tokenizer")
-    bese_lm("train", *tiny, *out, *sets("export.max_model_bytes=9")).refused("--resume")
+    bese_lm("train", *tiny, *out, *sets(TIGHT_CAP)).refused("--resume")
     bese_lm("train", *tiny, *out, "--resume", "--data", corpus / "lossy").refused("other shards")
     bese.load("bese288-lossy").save(tmp_path / "other.json")
     monkeypatch.setenv("TOKENIZER_PATH", str(tmp_path / "other.json"))
@@ -241,7 +242,7 @@ def test_a_run_in_progress_cannot_be_resumed_beside_itself(tiny, tmp_path):
 
 def test_a_damaged_checkpoint_is_refused_and_kept(tiny, tmp_path):
     command = ["train", *tiny, "--out", tmp_path, "--resume"]
-    bese_lm(*command, *sets("export.max_model_bytes=9")).refused()
+    bese_lm(*command, *sets(TIGHT_CAP)).refused()
     (tmp_path / "checkpoint.bin").write_bytes((tmp_path / "checkpoint.bin").read_bytes()[:-9])
     before = snapshot(tmp_path)
     bese_lm(*command).refused("checkpoint.bin", "damaged")
@@ -306,7 +307,7 @@ def test_a_run_resumed_elsewhere_names_all_its_hardware_and_code(tiny, tmp_path,
     with monkeypatch.context() as patch:
         patch.setattr("model.world.World.hardware", lambda _: "16x other")
         patch.setattr("model.submit.script.STAMP", "Another version.")
-        bese_lm(*command, *sets("export.max_model_bytes=9")).refused("--resume")
+        bese_lm(*command, *sets(TIGHT_CAP)).refused("--resume")
     bese_lm(*command).ok()
     assert result_of(tmp_path / "run")["hardware"].startswith("16x other; CPU")
     credits = ["--author", "Team A", "--github-id", "team-a"]

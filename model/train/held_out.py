@@ -1,0 +1,77 @@
+"""Early stopping: where a run reads its text more than once, it exports its best weights.
+
+They are judged on pieces of the training text that no step sees, never on the validation text.
+"""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from model.config import Config
+from model.train.loader import ShardLoader, TokenRing
+from model.train.schedule import Phase, Position
+from model.train.trainer import Trainer
+
+ENOUGH_TOKENS = 4096  # to compare two sets of weights on the same text
+CHECK_SPACING = 1.1  # each check comes after so many times the steps of the one before
+MARGIN = 0.01  # nats a token by which earlier weights must beat the last, to be more than noise
+
+
+def tokens_to_hold_out(config: Config, size: int) -> int:
+    """0 if the run cannot get through its text."""
+    train = config.train
+    wanted = min(int(train.held_out_share * size), max(ENOUGH_TOKENS, train.batch_tokens))
+    return wanted if train.iterations * train.batch_tokens > size else 0
+
+
+class BestWeights:
+    """All ranks must make each call. `at` keeps the step and the loss of `weights`."""
+
+    def __init__(
+        self,
+        config: Config,
+        trainer: Trainer,
+        ring: TokenRing,
+        at: Position,
+        weights: dict[str, Tensor],
+    ) -> None:
+        """Takes the held-out pieces out of `ring`."""
+        self.trainer, self.at, self.weights = trainer, at, weights
+        held, batch = ring.split_off(at.held_tokens), config.train.batch_tokens
+        self.batches, self.epoch_steps = math.ceil(held.size / batch), ring.size / batch
+        in_order = replace(config, train=replace(config.train, shuffle=False))
+        self.loader = ShardLoader(held, in_order, trainer.world)
+
+    def loss(self) -> float:
+        """Of the averaged weights, by the graph of a step, so that nothing new is compiled."""
+        trainer, phase = self.trainer, Phase(0.0, 0.0, self.at.recurrent, qat=False)
+        own = {name: weight.detach().clone() for name, weight in trainer.weights.items()}
+        trainer.model.load_state_dict(trainer.average)
+        total = torch.zeros((), device=trainer.world.device)
+        for number in range(self.batches):
+            for part in trainer.passes(self.loader.batch(number)):
+                total += trainer.pass_loss(part, phase).detach()
+        trainer.model.load_state_dict(own)
+        return trainer.world.add_up(total).item() / self.batches / trainer.config.batch_tokens
+
+    def after_step(self) -> None:
+        at = self.at
+        before, now = (int(math.log(max(1, n), CHECK_SPACING)) for n in (at.step - 1, at.step))
+        if self.batches and at.step >= self.epoch_steps and (now > before or not at.best_step):
+            loss = self.loss()
+            if not at.best_step or loss < at.best_loss:
+                at.best_step, at.best_loss, at.best_recurrent = at.step, loss, at.recurrent
+                self.weights |= {name: each.clone() for name, each in self.trainer.average.items()}
+
+    def settle(self) -> None:
+        """After the last step, puts the best weights in the average's place if they are earlier."""
+        at = self.at
+        if at.best_step and at.best_loss < self.loss() - MARGIN:
+            at.recurrent = at.best_recurrent
+            for name, average in self.trainer.average.items():
+                average.copy_(self.weights[name])
+        else:
+            at.best_step = 0
+        self.weights.clear()

@@ -1,0 +1,104 @@
+import json
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+
+import bese
+from bese.data.prepare import prepare
+from model.nn import cpu
+from model.nn.kernels import choose_kernels
+from model.train.checkpoint import decode_checkpoint
+from model.train.rehearsal import Rehearsal
+from tests.commands import bese_lm
+from tests.model.support import STORED, before_step, metrics_of, model_of, result_of, sets
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def instructions(monkeypatch):
+    return lambda present: monkeypatch.setattr("model.nn.kernels.has_bf16", lambda: present)
+
+
+def test_bf16_is_taken_where_the_processor_has_it_and_learns_alike(
+    tiny, run, tmp_path, instructions
+):
+    instructions(True)
+    output = bese_lm("train", *tiny, "--out", tmp_path).ok().out
+    assert "precision:bf16" in output and "lacks bf16" not in output
+    assert "precision:fp32" in (run / "train.log").read_text()
+    ours, exact = (metrics_of(each, "train_loss") for each in (tmp_path, run))
+    assert ours != exact and ours == pytest.approx(exact, abs=0.03)
+    scored = bese_lm("eval", tmp_path / "model.bin", *tiny[2:], "--json").json()
+    assert scored["val_bpb"] == pytest.approx(result_of(tmp_path)["val_bpb"], abs=1e-6)
+
+
+@pytest.mark.parametrize("first", [False, True])
+def test_a_resumed_run_keeps_its_precision(tiny, tmp_path, monkeypatch, instructions, first):
+    instructions(first)
+    bese_lm("train", *tiny, "--out", tmp_path / "whole").ok()
+    before_step(monkeypatch, lambda step: step == 5 and signal.raise_signal(signal.SIGTERM))
+    assert bese_lm("train", *tiny, "--out", tmp_path / "parts").status == 128 + signal.SIGTERM
+    shutil.copytree(tmp_path / "parts", tmp_path / "asked")
+    instructions(not first)
+    output = bese_lm("train", *tiny, "--out", tmp_path / "parts", "--resume").ok().out
+    assert model_of(tmp_path / "parts") == model_of(tmp_path / "whole")
+    assert ("lacks bf16" in output) == first
+    other = "fp32" if first else "bf16"
+    flags = ["--out", tmp_path / "asked", "--resume", *sets(f"train.precision={other}")]
+    assert f"precision:{other}" in bese_lm("train", *tiny, *flags).ok().out
+
+
+def test_a_checkpoint_that_names_no_precision_goes_on_in_fp32(tmp_path, instructions):
+    instructions(True)
+    prepare(bese.load("bese288"), [STORED / "text.txt"], [STORED / "val.txt"], tmp_path / "data")
+    shutil.copy(STORED / "checkpoint.bin", tmp_path)
+    recipe = (STORED / "recipe.toml").read_text()
+    (tmp_path / "config.toml").write_text(recipe.replace("[model]", "[model]\nvocab_size = 288"))
+    resumed = bese_lm("train", "--data", tmp_path / "data", "--out", tmp_path, "--resume").ok()
+    assert "precision:fp32" in resumed.out
+
+
+def test_a_checkpoint_of_version_3_resumes_with_its_precision_and_best_weights(tmp_path):
+    """Stopped after step 50 of 60, in bf16, when earlier weights had done best."""
+    stored = Path(__file__).with_name("version3")
+    at = decode_checkpoint((stored / "checkpoint.bin").read_bytes(), "checkpoint").position
+    prepare(bese.load("bese288"), [STORED / "text.txt"], [STORED / "val.txt"], tmp_path / "data")
+    run = shutil.copytree(stored, tmp_path / "run")
+    output = bese_lm("train", "--data", tmp_path / "data", "--out", run, "--resume").ok().out
+    assert "precision:bf16" in output and f"the weights of step {at.best_step} of 60" in output
+
+
+def test_products_through_onednn_give_the_same_run(tiny, run, tmp_path, monkeypatch):
+    calls = []
+    monkeypatch.setattr("model.nn.kernels.mkl_is_narrow", lambda: True)
+    monkeypatch.setattr(cpu, "conv2d", lambda *a, real=cpu.conv2d: calls.append(1) or real(*a))
+    monkeypatch.setattr("model.evaluate.predictor.choose_kernels", choose_kernels.__wrapped__)
+    bese_lm("train", *tiny, "--out", tmp_path).ok()
+    assert len(calls) > 12 * 13
+    ours, usual = (result_of(each)["pre_quant_val_bpb"] for each in (tmp_path, run))
+    assert ours == pytest.approx(usual, abs=1e-4)
+
+
+def test_another_precision_is_refused(tiny, tmp_path):
+    refused = bese_lm("train", *tiny, "--out", tmp_path, *sets("train.precision=fp8"))
+    refused.refused("train.precision", "auto, bf16 or fp32")
+
+
+def test_a_failure_to_compile_is_a_fault_of_a_rehearsal_only_on_a_gpu(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("model.train.setup.compiler_problem", lambda device: "not on Python 9")
+    command = ["rehearse", *tiny, "--out", tmp_path / "run", "--json", *sets("train.compile=true")]
+    found = bese_lm(*command).json()
+    assert found["passed"] and "not on Python 9" in str(found["warnings"])
+    judge = Rehearsal.judge
+
+    def on_a_gpu(rehearsal):
+        with monkeypatch.context() as patch:
+            patch.setattr(type(rehearsal.world), "on_gpu", True)
+            judge(rehearsal)
+
+    monkeypatch.setattr(Rehearsal, "judge", on_a_gpu)
+    failed = bese_lm(*command)
+    assert failed.status == 1 and "not on Python 9" in str(json.loads(failed.out)["faults"])
