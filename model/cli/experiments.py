@@ -1,6 +1,7 @@
 """`bese-lm sweep`, `export`, `compare` and `plot`."""
 
 import json
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -37,8 +38,13 @@ def sweep(
     resume: Annotated[bool, Option("--resume", help="A sweep always resumes.")] = True,
     wandb: Wandb = False,
     stop_on_cap: Annotated[
-        bool, Option("--stop-on-cap", help="Stop at the first seed that breaks a cap.")
-    ] = False,
+        bool | None,
+        Option(
+            help="Stop at the first seed that breaks a cap. Default: for runs on the record "
+            "track's text, GPUs and clock, without --vary.",
+            show_default=False,
+        ),
+    ] = None,
 ) -> None:
     """Train each seed that is not finished yet, and print and save their table."""
     from model.submit.finished import seed_table
@@ -52,7 +58,7 @@ def sweep(
     paths = {"data.path": data, "train.init_from": init_from}
     sets = [*(assignments or []), *(f"{key}={path}" for key, path in paths.items() if path)]
     if vary:
-        sweeps = plan_grid(out, config, sets, vary, stop_on_cap)
+        sweeps = plan_grid(out, config, sets, vary, bool(stop_on_cap))
     else:
         sweeps, jobs = [Sweep(out, config, sets, stop_on_cap)], jobs or 1
     numbers = parse_seeds(seeds)
@@ -75,6 +81,7 @@ def export(
     nproc_per_node: Ranks = None,
 ) -> None:
     """Export and score again with other export or eval settings, with no training."""
+    from model.cli.monitors import TerminalMonitor
     from model.submit.runs.export_plan import require_after_training
     from model.submit.runs.launch import as_flags, count_ranks, run_on_ranks
     from model.submit.runs.reexport import export_runs
@@ -91,8 +98,9 @@ def export(
         flags = as_flags(assignments or [], out=out, data=data)
         run_on_ranks("export", [*flags, str(source.absolute())], ranks)
         return
+    monitor = TerminalMonitor() if sys.stdout.isatty() else PrintMonitor()
     with join_world() as world:
-        for table in export_runs(source, out, settings, data, world, [PrintMonitor()]):
+        for table in export_runs(source, out, settings, data, world, [monitor]):
             if world.rank == 0:
                 print("\n" + table, end="")
 
@@ -112,7 +120,7 @@ def compare(
 
     first, *further = reports = compare_sides(open_sides(paths))
     if picture:
-        from model.submit.runs.plot import plot_runs
+        from model.submit.plot import plot_runs
 
         plot_runs(paths, picture)
     if as_json:
@@ -128,7 +136,7 @@ def plot(
     out: Annotated[Path, Option(metavar="FILE", help=".png, .svg or .pdf")] = Path("plot.png"),
 ) -> None:
     """Draw each recipe's loss and bits per byte, its final scores, and where its bytes go."""
-    from model.submit.runs.plot import plot_runs
+    from model.submit.plot import plot_runs
 
     plot_runs(paths, out)
     print(f"wrote {out}")

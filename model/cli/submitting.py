@@ -14,7 +14,9 @@ from model.settings import user_settings
 
 
 def pack(
-    runs: Annotated[Path, Argument(metavar="DIR", help="A sweep's folder, or one run's.")],
+    runs: Annotated[
+        list[Path], Argument(metavar="DIR...", help="A sweep's folder, or those of its runs.")
+    ],
     out: Annotated[Path, Option(metavar="FOLDER", help="The submission folder to write.")],
     author: Annotated[str, Option(metavar="NAME")],
     github_id: Annotated[str, Option(metavar="ID")],

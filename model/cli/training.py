@@ -2,6 +2,7 @@
 
 import sys
 
+from bese.files import tidy_on_signals
 from model.cli.options import (
     Assignments,
     ConfigName,
@@ -38,6 +39,8 @@ def train(
     if wandb:
         from model.train.mirror import WandbMonitor
 
-        monitors.append(WandbMonitor())
+        monitors.append(WandbMonitor(resume))
     settings = user_settings(seed, data, assignments or [], init_from)
-    train_run(config, settings, out, resume, monitors)
+    # Outside the steps, SIGTERM would leave drafts behind, and wandb would not hear of it.
+    with tidy_on_signals():
+        train_run(config, settings, out, resume, monitors)

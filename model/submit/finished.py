@@ -5,6 +5,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 
 from bese.columns import markdown_table
 from bese.errors import BeseError
@@ -68,26 +69,29 @@ def require_one_recipe(runs: Sequence[FinishedRun]) -> None:
             if value != expected.get(key):
                 raise BeseError(
                     f"{pair} have different configs: {key} is {expected.get(key)!r} and {value!r}. "
-                    "Name the runs of one sweep."
+                    "Name only the run folders of one recipe."
                 )
         same_data = run.result.data_fingerprint == first.result.data_fingerprint
         same_training = run.folder.trained_by() == first.folder.trained_by()
         if not (same_data and same_training) or own_settings(run, first) is None:
             what = "code" if same_data else "data"
-            raise BeseError(f"{pair} ran with different {what}. Name the runs of one sweep.")
+            raise BeseError(
+                f"{pair} ran with different {what}. Name only the run folders of one recipe."
+            )
         if (other := seeds.setdefault(run.result.seed, run.folder.path)) != run.folder.path:
-            raise BeseError(f"{other} and {run.folder.path} have the same seed. Move one away.")
+            raise BeseError(f"{other} and {run.folder.path} have the same seed. Leave one out.")
 
 
 def seed_table(runs: Sequence[FinishedRun]) -> str:
     """Markdown that also reads well in a terminal."""
     mark = "" if all(run.result.lossless for run in runs) else " lossy"
-    rows = [[*COLUMNS]]
+    rows = [[*COLUMNS, "round trip"]]
     for run in (each.result for each in runs):
         scores = [f"{run.val_bpb:.5f}{mark}", f"{run.val_loss:.5f}"]
         times = [f"{run.train_seconds:.1f}", f"{run.eval_seconds:.1f}"]
         sizes = [f"{size:,}" for size in (run.bytes_total, run.bytes_model, run.bytes_code)]
-        rows.append([str(run.seed), *scores, f"{run.steps:,}", *times, *sizes])
+        roundtrip = f"{run.roundtrip_val_bpb:.5f}{mark}"
+        rows.append([str(run.seed), *scores, f"{run.steps:,}", *times, *sizes, roundtrip])
     summary = summarize([run.result.val_bpb for run in runs])
     spread = "One seed gives no standard deviation and no interval."
     if summary.interval:
@@ -96,7 +100,10 @@ def seed_table(runs: Sequence[FinishedRun]) -> str:
             f"Standard deviation {summary.std:.5f}. "
             f"95% confidence interval (Student's t) {low:.5f} to {high:.5f}."
         )
-    return f"{markdown_table(rows)}\n\nMean val_bpb {summary.mean:.5f}{mark}. {spread}\n"
+    return (
+        f"{markdown_table(rows)}\n\nMean val_bpb {summary.mean:.5f}{mark}. {spread} "
+        f"Mean round trip {fmean(run.result.roundtrip_val_bpb for run in runs):.5f}{mark}.\n"
+    )
 
 
 def save_sweep(out: Path, runs: Sequence[FinishedRun]) -> None:

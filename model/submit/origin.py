@@ -13,9 +13,11 @@ from model.submit.script import readable_script
 from model.train.compact import ONLY_PREPARED
 from model.train.identity import CONFIG_LITERAL
 
-# `code_digest` of the script that each release generates.
+# `code_digest` of the script that each earlier release generated. That of the present one is left
+# to the next, so that an edit of these sources never passes for an upgrade.
 RELEASED_CODE = {
     "c5f53eef63459655462dc0f0e9734a269c83553988dfe57448d7a954ee86b65e",  # 0.1.0
+    "63555616d48875970d613ee738b5c2c0495025dd61fab864eddb0cb8e07c0b73",  # commit b814d21
 }
 RELEASED_PROBE = 3.3699701  # of `stock_probe`, in those releases
 # Each matches plain literals and nothing else, so that no code can hide in what is left out.
@@ -48,8 +50,12 @@ def stock_probe() -> float:
     return probe_logits(network, recurrent=True).norm().item()
 
 
+def is_released(script: bytes) -> bool:
+    """In an edited clone it is not, since our network is then no longer the release's."""
+    return code_digest(script) in RELEASED_CODE and abs(stock_probe() - RELEASED_PROBE) < 1e-5
+
+
 def is_our_code(script: bytes) -> bool:
-    digest = code_digest(script)
-    if digest in RELEASED_CODE:  # in an edited clone, our network is no longer the release's
-        return abs(stock_probe() - RELEASED_PROBE) < 1e-5
+    if (digest := code_digest(script)) in RELEASED_CODE:
+        return is_released(script)
     return digest is not None and digest == code_digest(readable_script(Config(), b""))

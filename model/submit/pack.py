@@ -13,11 +13,12 @@ from typing import Any
 
 import bese
 from bese.errors import BeseError
-from bese.files import draft_folder
+from bese.files import draft_folder, real_path
 from model.config import MAX_BYTES
 from model.export.modelfile import stored_tokenizer
 from model.submit.finished import FinishedRun, own_settings, read_finished, require_one_recipe
-from model.submit.readme import submission_readme
+from model.submit.plot import plot_runs
+from model.submit.readme import PICTURE, submission_readme
 from model.submit.recipe import find_run_folders
 from model.submit.requirements import requirements
 from model.submit.script import script_settings
@@ -80,11 +81,13 @@ def describe(runs: Sequence[FinishedRun], shown: FinishedRun, credits: Credits) 
         "val_bpb": round(summary.mean, 8),
         "val_loss": round(fmean(result.val_loss for result in results), 8),
         "val_bpb_std": None if summary.std is None else round(summary.std, 8),
+        "roundtrip_val_bpb": round(fmean(result.roundtrip_val_bpb for result in results), 8),
         "seeds": [result.seed for result in results],
         "seed_results": {
             str(result.seed): {
                 "val_bpb": round(result.val_bpb, 8),
                 "val_loss": round(result.val_loss, 8),
+                "roundtrip_val_bpb": round(result.roundtrip_val_bpb, 8),
                 "bytes_total": result.bytes_total,
                 "steps": result.steps,
                 "train_seconds": round(result.train_seconds, 8),
@@ -115,18 +118,22 @@ def describe(runs: Sequence[FinishedRun], shown: FinishedRun, credits: Credits) 
     } | ({"init_from": shown.result.init_from} if shown.result.init_from else {})
 
 
-def pack_runs(source: Path, out: Path, credits: Credits) -> dict[str, Any]:
+def runs_in(source: Path) -> list[FinishedRun]:
+    folders = find_run_folders(source)
+    if len(points := dict.fromkeys(folder.path.parent for folder in folders)) > 1:
+        raise BeseError(f"{source} holds several sweeps. Pack one, such as {next(iter(points))}.")
+    return [read_finished(folder) for folder in folders]
+
+
+def pack_runs(sources: Sequence[Path], out: Path, credits: Credits) -> dict[str, Any]:
     """Write the folder whole or not at all. Returns what submission.json says."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise BeseError(f"{out} already exists and is not an empty folder. Choose another --out.")
     for flag, value in (("--author", credits.author), ("--github-id", credits.github_id)):
         if not value.strip():
             raise BeseError(f"{flag} is empty. The challenge asks for it.")
-    folders = find_run_folders(source)
-    if len(points := dict.fromkeys(folder.path.parent for folder in folders)) > 1:
-        raise BeseError(f"{source} holds several sweeps. Pack one, such as {next(iter(points))}.")
-    runs = [read_finished(folder) for folder in folders]
-    runs.sort(key=lambda run: run.result.seed)
+    found = {real_path(run.folder.path): run for source in sources for run in runs_in(source)}
+    runs = sorted(found.values(), key=lambda run: run.result.seed)
     require_one_recipe(runs)
     for run in runs:
         require_intact(run)
@@ -156,5 +163,6 @@ def pack_runs(source: Path, out: Path, credits: Credits) -> dict[str, Any]:
         shutil.copyfile(shown.folder.model, draft / "model.bin")
         for run in runs:
             shutil.copyfile(run.folder.log, draft / f"train_seed{run.result.seed}.log")
+        plot_runs([run.folder.path for run in runs], draft / PICTURE)
         draft.replace(out)
     return submission

@@ -16,12 +16,18 @@ from model.submit.shards_script import tokenizer_name
 from model.submit.techniques import techniques, validity
 from model.train.identity import READABLE_NAME, is_compact
 
+PICTURE = "runs.png"
 TEMPLATE = """\
 # {name}
 
 By {author} ({github_id}). {blurb}
 
 {table}
+The round trip is the score of the model file as read back, by a plain pass: windows that do not
+overlap, with no tilt and no test-time training.
+
+![Loss and bits per byte by step and by time, the final scores, and where the bytes go]({picture})
+
 - Hardware: {hardware}
 - Data: {data}
 - Scored: {val_bytes:,} bytes in {val_tokens:,} tokens, with normalisation `{normalization}`.
@@ -141,6 +147,7 @@ def submission_readme(
         **fields,
         remarks="".join(f"\n- {markdown_text(each)}" for each in remarks_on(submission, runs)),
         table=seed_table(runs),
+        picture=PICTURE,
         scope=OFFICIAL if official else "This is not the challenge's full validation set.",
         techniques="\n".join(f"- **{k}:** {markdown_text(v)}." for k, v in parts.items()),
         validity="\n\n".join(validity(first.settings)),

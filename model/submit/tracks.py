@@ -9,6 +9,7 @@ from model.config import MAX_BYTES, MAX_SECONDS
 RECORD_TRACK = "10min_16mb"
 NON_RECORD_TRACK = "non_record_16mb"
 FINAL_RECORD_BPB = 1.0565  # the challenge closed on 30 April 2026
+FINAL_RECORD_NAME = "the challenge's final record, pull request 2135"
 
 EIGHT_H100S = re.compile(r"(?<!\d)8\s*[x×]\s*(nvidia\s+)?h100|h100.*[x×]\s*8(?!\d)")
 H100_FORM = re.compile(r"sxm|pci[- ]?e|nvl(?!ink)")

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from math import isfinite
+from math import isfinite, nan
 from statistics import fmean
 from typing import Any
 
@@ -33,6 +33,11 @@ def figure_in(text: str, after: str = "") -> float | None:
     return float(found[1].replace(",", "")) if found else None
 
 
+def roundtrip_of(log: TrainLog) -> float:
+    """Not a number if the log lacks it, so that it differs from any claim."""
+    return log.last(r"_roundtrip_exact val_loss:\S+ val_bpb:#") or nan
+
+
 def logged_text(log: TrainLog, key: str) -> str | None:
     """The last quoted text after `key:` at the start of a line."""
     with suppress(IndexError, ValueError):
@@ -58,6 +63,10 @@ class Claims:
     @property
     def model_log(self) -> TrainLog | None:
         return self.by_seed.get(str(self.stated.get("model_seed")))
+
+    @property
+    def mean_roundtrip(self) -> float:
+        return fmean(map(roundtrip_of, self.logs))
 
     def disagreements(self, score: float, readme: str) -> list[str]:
         """`score` is the one that the leaderboard reads, under whatever name."""
@@ -90,11 +99,16 @@ class Claims:
             yield "another name for the score", score, scores.mean, 1e-7
         yield "val_loss", stated.get("val_loss"), fmean(x.scores[-1][0] for x in self.logs), 1e-7
         yield "val_bpb_std", stated.get("val_bpb_std") or 0, scores.std or 0, 1e-7
+        if "roundtrip_val_bpb" in stated:  # earlier releases did not write it
+            yield "roundtrip_val_bpb", stated["roundtrip_val_bpb"], self.mean_roundtrip, 1e-7
         for key in {"n_seeds", "num_seeds"} & {*stated}:  # which `leaderboard` would believe
             yield key, stated[key], len(self.logs), 0
         yield "bytes_model", stated.get("bytes_model"), shown.bytes_model, 0
         for seed, row in self.rows.items():
             log = self.by_seed[seed]
+            if "roundtrip_val_bpb" in row:
+                claim = row["roundtrip_val_bpb"]
+                yield f"roundtrip_val_bpb of seed {seed}", claim, roundtrip_of(log), 1e-7
             for key, logged, tolerance in (
                 ("val_loss", log.scores[-1][0], 1e-7),
                 ("val_bpb", log.scores[-1][1], 1e-7),
@@ -116,6 +130,7 @@ class Claims:
             ("the standard deviation", "Standard deviation ", scores.std),
             ("the interval's start", r"t\) ", low),
             ("the interval's end", r"\d to ", high),
+            ("the mean round trip", "Mean round trip ", self.mean_roundtrip),
         ):
             if (claim := figure_in(summary, after)) is not None:
                 yield name, claim, logged, 6e-6
@@ -133,6 +148,7 @@ class Claims:
                     ("bytes", log.bytes_total, 0),
                     ("model", log.bytes_model, 0),
                     ("code", log.bytes_code, 0),
+                    ("round trip", roundtrip_of(log), 6e-6),
                 ):
                     if column in cells:
                         yield (

@@ -79,11 +79,14 @@ class Submission(ABC):
         scoring = f"scoring {max(scored):.1f} s" if scored else "could not check scoring"
         return verdict(faults, f"training took at most {max(trained, default=0):.1f} s, {scoring}")
 
+    def no_score(self) -> Finding:
+        return Finding("FAIL", f"{self.entry.path.name} gives no clear score")
+
     def agreement(self) -> Finding:
         if not self.logs:
             return unchecked("no log has the usual lines")
         if self.entry.val_bpb is None:
-            return Finding("FAIL", f"{self.entry.path.name} gives no clear score")
+            return self.no_score()
         return self.compare_claims(self.entry.val_bpb)
 
     def implied_bytes(self) -> list[tuple[TrainLog, float]]:

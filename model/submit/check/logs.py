@@ -9,11 +9,14 @@ from bese.text_files import decode_text, refuse_lfs_pointer
 from model.submit.leaderboard.fields import places_of
 
 NUMBER = r"(\d+(?:\.\d+)?)"
+AMOUNT = r"((?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?)"  # which may have commas, as 15,719,916
 SCORE_LINE = re.compile(rf"val_loss[:=] ?{NUMBER}[ ,]+val_bpb[:=] ?{NUMBER}")
 EXPORT_LINE = re.compile(r"(Total submission size|Serialized model)[^:\n]*: \d")
 # Such as "Serialized model int8+zlib:". Beside it, a line with no such name is of the raw weights.
 NAMED_EXPORT_LINE = re.compile(r"(Total submission size|Serialized model) [^:\n]+: \d")
-TRAIN_TIME = re.compile(rf"train_time: ?{NUMBER}ms")
+TRAIN_TIME = re.compile(rf"train_time: ?{AMOUNT}ms")
+SCORE_WORDS = re.compile(r"bpb|bits.per.byte|score", re.IGNORECASE)
+SCORE_LIKE = re.compile(r"(?<![\d.,])\d\.\d{3,}")
 TRAINING_LINE = re.compile(r"train_loss.*train_time")
 STEP = re.compile(r"(?:\bstep[:= ] ?|^\s*(?=\d+/\d))(\d+)", re.IGNORECASE)
 UNROUNDED = re.compile(r"(?i)(pre|un|non?|not|before)[-_ ]?(quant|round(?!trip)|export|int\d)")
@@ -27,6 +30,10 @@ class Score:
     places: int  # that the log gives it to
     exported: bool = False  # whether the log shows that it is of the exported model
     run: int = 0  # one log may hold several
+
+
+def amount(text: str) -> float:
+    return float(text.replace(",", ""))
 
 
 def is_early(line: str, label: str, remark: str) -> bool:
@@ -59,7 +66,7 @@ class TrainLog:
 
     def numbers(self, pattern: str) -> list[float]:
         """The number that stands at # in each match of `pattern`."""
-        return [float(found) for found in re.findall(pattern.replace("#", NUMBER), self.text)]
+        return [*map(amount, re.findall(pattern.replace("#", AMOUNT), self.text))]
 
     def last(self, pattern: str) -> float | None:
         found = self.numbers(pattern)
@@ -96,6 +103,21 @@ class TrainLog:
                     scores.append(Score(float(found[2]), places_of(found[2]), exported, run))
         return [score for score in scores if score.exported] or scores
 
+    @cached_property
+    def unread(self) -> list[str]:
+        """Lines after the last usual score that seem to give another, in a form of their own."""
+        tail = SCORE_LINE.split(self.text)[-1].splitlines()
+        known = [figure for score in self.scores for figure in score]
+
+        def is_new(figure: str) -> bool:
+            return all(abs(float(figure) - each) > 10.0 ** -places_of(figure) for each in known)
+
+        return [
+            line.strip()
+            for line in tail
+            if SCORE_WORDS.search(line) and any(map(is_new, SCORE_LIKE.findall(line)))
+        ]
+
     @property
     def scores_before_export(self) -> bool:
         """Whether its final scores all stand before the model's size, so may be unrounded."""
@@ -110,12 +132,12 @@ class TrainLog:
         for line in reversed(self.text.splitlines()):
             step, ms = STEP.search(line), TRAIN_TIME.search(line)
             if step and ms and float(step[1]):
-                return float(ms[1]) / 1000 / float(step[1])
+                return amount(ms[1]) / 1000 / float(step[1])
         return None
 
     @property
     def train_seconds(self) -> float | None:
-        return max((float(ms) / 1000 for ms in TRAIN_TIME.findall(self.text)), default=None)
+        return max((amount(ms) / 1000 for ms in TRAIN_TIME.findall(self.text)), default=None)
 
     @property
     def eval_seconds(self) -> float | None:

@@ -154,6 +154,8 @@ def leaderboard_fitness(
         against.append("it is entered on the non-record track")
     if folder.has_model and {*skipped} & {*NETWORK_RULES}:
         unknown.append(f"its own network was not checked ({', '.join(skipped)})")
+    if "logs" in skipped:
+        unknown.append("its score was not confirmed by its logs")
     if "leak" in skipped and any(map(skipped_leak_check, folder.logs)):
         unknown.append(NO_LEAK_CHECK)
     if against:

@@ -154,8 +154,10 @@ def is_evidence(run: Entry, submission: Entry) -> bool:
 
 
 def share_a_run(one: Entry, other: Entry) -> bool:
+    """`pack` rounds the scores to 8 places, and states the script of only one seed."""
     same_code = one.code_sha256 is not None and one.code_sha256 == other.code_sha256
-    return same_code and bool(one.seed_scores.items() & other.seed_scores.items())
+    ours, theirs = ({(k, round(v, 8)) for k, v in x.seed_scores.items()} for x in (one, other))
+    return bool(ours & theirs) and (same_code or one.scripts_differ or other.scripts_differ)
 
 
 def sweep_folder(run: Entry) -> Path:

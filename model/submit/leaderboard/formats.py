@@ -16,11 +16,13 @@ from bese.columns import markdown_table
 from model.config import MAX_BYTES
 from model.submit.leaderboard.ranking import OFFICIAL, Group, Leaderboard, Row
 from model.submit.leaderboard.significance import MARGIN_NATS, SIGNIFICANCE, Comparison
+from model.submit.leaderboard.standing import standings, with_final_record
 from model.submit.markup import csv_text, markdown_text, terminal_text
 
 HEADINGS = ("rank", "bpb", "seeds", "bytes", "name", "author", "notes")
 NUMERIC_COLUMNS = 4
 WIDTH_IN_A_PIPE = 400
+STANDING = "Your entry among its neighbours on the record track"
 TEST_NAMES = {"welch": "Welch's t-test", "one_sample": "One-sample t-test"}
 TOKEN_OWNERS = {"record": "the record's tokenizer", "official": "the official 1024 tokenizer"}
 METHOD = (
@@ -57,6 +59,7 @@ def row_fields(group: Group, row: Row) -> dict[str, Any]:
         "seed_scores": dict(sorted(entry.seed_scores.items())),
         "bytes_code": entry.bytes_code,
         "notes": [*entry.notes, row.caveat] if row.caveat else list(entry.notes),
+        "above_record_bpb": row.above_record,
         "comparison": asdict(row.comparison) if row.comparison else None,
     }
 
@@ -76,6 +79,7 @@ def format_csv(board: Leaderboard) -> str:
     for number, row in enumerate(all_fields(board)):
         comparison = row.pop("comparison") or {}
         row |= {f"comparison_{key.name}": comparison.get(key.name) for key in fields(Comparison)}
+        row["above_record_bpb"] = row.pop("above_record_bpb")  # the older columns keep their places
         if number == 0:
             writer.writerow(row)
         writer.writerow(map(csv_cell, row.values()))
@@ -92,11 +96,17 @@ def csv_cell(value: object) -> object:
     return csv_text(value) if isinstance(value, str) else value
 
 
+def markdown_rows(rows: list[Row]) -> str:
+    lines = [HEADINGS, *([*map(markdown_text, cells(row))] for row in rows)]
+    return markdown_table(lines, left=range(NUMERIC_COLUMNS, len(HEADINGS)), pad=False)
+
+
 def format_markdown(board: Leaderboard) -> str:
     blocks = []
+    for sentence, rows in standings(board):
+        blocks += [f"## {STANDING}", markdown_rows(rows), markdown_text(sentence)]
     for group, rows in board.items():
-        lines = [HEADINGS, *([*map(markdown_text, cells(row))] for row in rows)]
-        table = markdown_table(lines, left=range(NUMERIC_COLUMNS, len(HEADINGS)), pad=False)
+        table = markdown_rows(with_final_record(group, rows))
         blocks += [f"## {markdown_text(heading(group, rows))}", table]
         blocks += [markdown_text(verdict(row, row.comparison)) for row in rows if row.comparison]
     if has_test(board):
@@ -104,26 +114,35 @@ def format_markdown(board: Leaderboard) -> str:
     return "\n\n".join(blocks) + "\n"
 
 
+def terminal_rows(rows: list[Row]) -> Table:
+    numbers = [Column(h, justify="right", no_wrap=True) for h in HEADINGS[:NUMERIC_COLUMNS]]
+    words = Column("entry", overflow="fold")
+    table = Table(*numbers, words, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for row in rows:
+        *figures, name, author, notes = map(terminal_text, cells(row))
+        label = Text.assemble(
+            name, (author and f" by {author}", "dim"), (notes and f" ({notes})", "yellow")
+        )
+        table.add_row(*figures, label, style="bold" if row.comparison else None)
+    return table
+
+
 def print_tables(board: Leaderboard) -> None:
+    """The standings come last, since that is what stays on the screen."""
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = WIDTH_IN_A_PIPE
     for group, rows in board.items():
-        numbers = [Column(h, justify="right", no_wrap=True) for h in HEADINGS[:NUMERIC_COLUMNS]]
-        words = Column("entry", overflow="fold")
-        table = Table(*numbers, words, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-        for row in rows:
-            *figures, name, author, notes = map(terminal_text, cells(row))
-            label = Text.assemble(
-                name, (author and f" by {author}", "dim"), (notes and f" ({notes})", "yellow")
-            )
-            table.add_row(*figures, label, style="bold" if row.comparison else None)
+        table = terminal_rows(with_final_record(group, rows))
         console.print(Text(terminal_text(heading(group, rows)), style="bold"), table)
         for row in rows:
             if row.comparison:
                 console.print(Text(terminal_text(verdict(row, row.comparison))), end="\n\n")
     if has_test(board):
-        console.print(METHOD)
+        console.print(METHOD, end="\n\n")
+    for sentence, rows in standings(board):
+        console.print(Text(STANDING, style="bold"), terminal_rows(rows))
+        console.print(Text(terminal_text(sentence)), end="\n\n")
 
 
 def has_test(board: Leaderboard) -> bool:

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bese.errors import BeseError
@@ -12,7 +12,13 @@ from model.submit.leaderboard.entries import collect_entries, share_a_run
 from model.submit.leaderboard.records import ROUNDING, Entry
 from model.submit.leaderboard.significance import Comparison, compare
 from model.submit.leaderboard.table import TABLE
-from model.submit.tracks import FINAL_RECORD_BPB, NON_RECORD_TRACK, RECORD_TRACK, filed_track
+from model.submit.tracks import (
+    FINAL_RECORD_BPB,
+    FINAL_RECORD_NAME,
+    NON_RECORD_TRACK,
+    RECORD_TRACK,
+    filed_track,
+)
 
 OFFICIAL = "official"
 
@@ -24,12 +30,29 @@ class Group:
     lossy: bool
 
 
+RECORD_GROUP = Group(RECORD_TRACK, OFFICIAL, lossy=False)
+FINAL_RECORD = Entry(
+    Path(),
+    TABLE,
+    FINAL_RECORD_NAME,
+    track=RECORD_TRACK,
+    val_bpb=FINAL_RECORD_BPB,
+    notes=("not among the entries given",),
+)
+
+
 @dataclass(frozen=True)
 class Row:
     entry: Entry
-    rank: int | None  # None with no clear score, or over the cap
-    comparison: Comparison | None
-    caveat: str | None = None  # on a win
+    rank: int | None  # None if `is_ranked` says no
+    comparison: Comparison | None = None
+    caveat: str | None = None  # on a win, or a first place
+    record: Entry | None = None  # from which a challenger's distance is given
+
+    @property
+    def above_record(self) -> float | None:
+        scores = self.entry.val_bpb, self.record and self.record.val_bpb
+        return scores[0] - scores[1] if scores[0] and scores[1] else None
 
     @property
     def flags(self) -> list[str]:
@@ -40,6 +63,7 @@ class Row:
             "no_score": entry.val_bpb is None,
             "no_size": entry.bytes_total is None,
             "no_model": entry.no_model,
+            "packed": entry.packed,
         }
         return [flag for flag, holds in raised.items() if holds]
 
@@ -49,17 +73,28 @@ Leaderboard = dict[Group, list[Row]]
 
 def build_leaderboard(paths: Sequence[Path], against: Path | None = None) -> Leaderboard:
     entries = collect_entries([*paths, against] if against else paths)
+    entries = [beside_its_pack(entry, entries) for entry in entries]
     chosen = find_record(against, entries) if against else None
     named = set(map(real_path, paths))
     groups = defaultdict(list)
     for entry in sorted(entries, key=lambda entry: (entry.val_bpb or math.inf, str(entry.path))):
         groups[group_of(entry)].append(entry)
+    records = [*filter(is_record, groups.get(RECORD_GROUP, []))]
 
     def row(entry: Entry, peers: list[Entry]) -> Row:
-        tested = entry.val_bpb is not None and entry is not chosen and is_challenger(entry, named)
-        comparison = challenge(entry, peers, chosen) if tested else None
-        caveat = doubt_on_win(entry, peers, chosen) if comparison and comparison.beats else None
-        return Row(entry, rank_of(entry, peers), comparison, caveat)
+        rank, group = rank_of(entry, peers), group_of(entry)
+        if entry.val_bpb is None or entry is chosen or not is_challenger(entry, named):
+            return Row(
+                entry, rank, caveat=missing_record(entry) if rank == 1 and not chosen else None
+            )
+        comparison = challenge(entry, peers, chosen)
+        if chosen:  # it stands in for the challenge's record
+            return Row(entry, rank, comparison)
+        beaten = best_rival(entry, peers) if comparison.beats else None
+        others = (each for each in records if each is not entry and not share_a_run(each, entry))
+        record = next(filter(reaches_final_record, others), FINAL_RECORD)
+        placed = not group.lossy and (records or group.validation == OFFICIAL)
+        return Row(entry, rank, comparison, missing_record(beaten), record if placed else None)
 
     order = sorted(groups, key=group_order)
     return {group: [row(entry, groups[group]) for entry in groups[group]] for group in order}
@@ -79,8 +114,33 @@ def group_order(group: Group) -> tuple[bool, bool, int, str, str]:
     return group.lossy, group.validation != OFFICIAL, place, group.track or "", group.validation
 
 
+def beside_its_pack(entry: Entry, entries: list[Entry]) -> Entry:
+    """Runs and the folder that they were packed into are one result, so only one is ranked."""
+    packs = (each for each in entries if each.kind == "submission" and share_a_run(each, entry))
+    if entry.kind == "submission" or not (pack := next(packs, None)):
+        return entry
+    return replace(entry, packed=True, notes=(*entry.notes, f'packed as "{pack.name}"'))
+
+
 def is_ranked(entry: Entry) -> bool:
-    return entry.val_bpb is not None and not entry.over_cap
+    return entry.val_bpb is not None and not (entry.over_cap or entry.no_model or entry.packed)
+
+
+def is_record(entry: Entry) -> bool:
+    """Filed in a checkout of the challenge."""
+    filed = entry.kind == TABLE or (entry.kind == "submission" and filed_track(entry.path))
+    return bool(filed) and is_ranked(entry)
+
+
+def reaches_final_record(entry: Entry) -> bool:
+    return (entry.val_bpb or math.inf) <= FINAL_RECORD_BPB + ROUNDING
+
+
+def missing_record(best: Entry | None) -> str | None:
+    """An old checkout lacks the last records, in its README too."""
+    if best is None or group_of(best) != RECORD_GROUP or reaches_final_record(best):
+        return None
+    return f"the challenge's final record, {FINAL_RECORD_BPB}, is not among the entries given"
 
 
 def rank_of(entry: Entry, peers: list[Entry]) -> int | None:
@@ -114,6 +174,10 @@ def find_record(path: Path, entries: list[Entry]) -> Entry:
 
 def challenge(entry: Entry, peers: list[Entry], chosen: Entry | None) -> Comparison:
     """Against the chosen record, or the group's best other submission, or its best other entry."""
+    if entry.no_model:
+        return Comparison(False, "without each run's model file, it does not show a new record")
+    if chosen and share_a_run(entry, chosen):
+        return Comparison(False, "the record holds the same runs", str(chosen.path), chosen.name)
     if chosen and chosen not in peers:
         reason = "the record is in another group, and groups are never compared"
         return Comparison(False, reason, str(chosen.path), chosen.name)
@@ -128,19 +192,3 @@ def best_rival(entry: Entry, peers: list[Entry]) -> Entry | None:
     rivals = [p for p in peers if p is not entry and is_ranked(p) and not share_a_run(p, entry)]
     published = [rival for rival in rivals if rival.kind in ("submission", TABLE)]
     return next(iter(published or rivals), None)
-
-
-def doubt_on_win(entry: Entry, peers: list[Entry], chosen: Entry | None) -> str | None:
-    if entry.no_model:
-        return "the score cannot be checked without each run's own model file"
-    return None if chosen else missing_record(entry, peers)
-
-
-def missing_record(entry: Entry, peers: list[Entry]) -> str | None:
-    """An old checkout lacks the last records, in its README too."""
-    record = best_rival(entry, peers)
-    if group_of(entry) != Group(RECORD_TRACK, OFFICIAL, lossy=False) or record is None:
-        return None
-    if (record.val_bpb or 0) <= FINAL_RECORD_BPB + ROUNDING:
-        return None
-    return f"the challenge's final record, {FINAL_RECORD_BPB}, is not among the entries given"

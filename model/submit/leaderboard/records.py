@@ -59,9 +59,11 @@ class Entry:
     val_text_id: str | None = None
     data: str | None = None
     code_sha256: str | None = None
+    scripts_differ: bool = False  # some seeds had free settings of their own
     recipe: tuple[str, str] | None = None  # a run's code and data; None if it can join no sweep
     bese_version: str | None = None
     no_model: bool = False  # a run of ours lacks the model file that it wrote
+    packed: bool = False  # a run or sweep, whose packed folder is among the entries too
     notes: tuple[str, ...] = ()
 
     @property
@@ -118,6 +120,7 @@ def parse_entry(path: Path, fields: Fields) -> Entry:
         val_text_id=as_text(fields.get("val_text_id")),
         data=as_text(fields.get("data")),
         code_sha256=as_text(fields.get("code_sha256")),
+        scripts_differ=any("settings" in row for row in seeds.values()),
         bese_version=as_text(fields.get("bese_version")),
         notes=tuple(filter(None, notes)),
     )

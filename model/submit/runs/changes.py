@@ -41,13 +41,18 @@ def definitions(script: bytes) -> dict[str, list[str]]:
     return found_in
 
 
+def changed_definitions(first: bytes, second: bytes) -> list[str]:
+    """None are named if a script is lost, or cannot be read."""
+    with suppress(SyntaxError, ValueError, RecursionError, MemoryError):
+        before, after = definitions(first), definitions(second)
+        if before and after:
+            return [name for name in {**before, **after} if before[name] != after[name]]
+    return []
+
+
 def code_changes(first: RunFolder, second: RunFolder) -> list[str]:
     """Where a script is lost, or is that of a later export, only digests tell of training."""
-    changed = []
-    with suppress(OSError, SyntaxError, ValueError, RecursionError, MemoryError):
-        before, after = (definitions(folder.saved_source()) for folder in (first, second))
-        if before and after:
-            changed = [name for name in {**before, **after} if before[name] != after[name]]
+    changed = changed_definitions(first.saved_source(), second.saved_source())
     scripts_trained = all(
         run.trained_by() == {sources_digest(run.saved_source())} for run in (first, second)
     )

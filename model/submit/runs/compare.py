@@ -16,6 +16,7 @@ from model.train.folder import RunFolder
 from model.train.result import RunResult
 
 SIGNIFICANCE = 0.05
+NOT_COMPARABLE = "not comparable"  # the verdict on a lossy score and a lossless one
 # The three add up to the final score.
 STAGES: dict[str, Callable[[RunResult], float]] = {
     "training": lambda run: run.pre_quant_val_bpb,
@@ -89,6 +90,8 @@ def open_sides(paths: Sequence[Path]) -> list[Side]:
             sides.append(Side(recipe_name(sweep), runs))
     if len(sides) < 2:
         raise BeseError(f"{paths[0]} holds one recipe that is finished. Name another beside it.")
+    if len(paths) == 1:  # all are compared with the first
+        sides.sort(key=lambda side: not side.lossless)
     return [replace(sides[0], unfinished=unfinished), *sides[1:]]
 
 
@@ -115,7 +118,7 @@ def remarks(first: Side, second: Side, found: Difference) -> list[str]:
         notes.append(f"the hardware differs: {' and '.join(kinds)}")
     for side in sides:
         if not side.lossless:
-            notes.append(f"{side.name} is lossy, so its score is too low beside a lossless one")
+            notes.append(f"{side.name} is lossy: its tokens do not restore the text")
         if side.runs[0].result.init_from:
             notes.append(f"{side.name} starts from another run's weights")
     return notes
@@ -130,11 +133,17 @@ def compare_sides(sides: Sequence[Side]) -> list[dict[str, Any]]:
     """Each of the others against the first, as `--json` prints them."""
     first, *others = sides
     differences = [bpb_difference(first, other) for other in others]
+    alike = [other.lossless == first.lossless for other in others]
+    tested = [
+        found.p_value if fair else None for found, fair in zip(differences, alike, strict=True)
+    ]
     reports = []
-    for second, found, p in zip(
-        others, differences, holm([each.p_value for each in differences]), strict=True
-    ):
-        shown = p is not None and p < SIGNIFICANCE
+    for second, found, fair, p in zip(others, differences, alike, holm(tested), strict=True):
+        verdict, needed = NOT_COMPARABLE, None
+        if p is not None and p < SIGNIFICANCE:
+            verdict = "better" if found.mean < 0 else "worse"
+        elif fair:
+            verdict, needed = "not shown", seeds_needed(found, SIGNIFICANCE / sum(alike))
         before, after = first.runs[0].settings, second.runs[0].settings
         stages = {s: estimate(difference(first.at(s), second.at(s))) for s in STAGES}
         reports.append(
@@ -142,8 +151,8 @@ def compare_sides(sides: Sequence[Side]) -> list[dict[str, Any]]:
             | {
                 "paired": found.paired,
                 "p_adjusted": p,
-                "verdict": ("better" if found.mean < 0 else "worse") if shown else "not shown",
-                "seeds_needed": None if shown else seeds_needed(found, SIGNIFICANCE / len(others)),
+                "verdict": verdict,
+                "seeds_needed": needed,
                 "stages": stages,
                 "settings": {
                     key: [before.get(key), after.get(key)]

@@ -23,6 +23,7 @@ from model.world import World
 
 MOST_POINTS = 1000
 LONGEST_NAME = 255  # of a folder
+LOSSY_HEADING = "Lossy scores are ranked apart, since their tokens do not restore the text:"
 
 
 def as_text(value: object) -> str:
@@ -93,7 +94,14 @@ def save_ranking(out: Path, sweeps: Sequence[Sweep], seeds: Sequence[int]) -> st
 
 
 def ranking(sides: Sequence[Side]) -> str:
-    """Markdown. The best is known only afterwards, so p is adjusted for all pairs."""
+    """Markdown. A lossy score is of less than the text, so it is never set against the others."""
+    lossless, lossy = ([side for side in sides if side.lossless is kind] for kind in (True, False))
+    tables = [ranked_table(lossless)] if lossless else []
+    return "\n".join(tables + ([f"{LOSSY_HEADING}\n\n{ranked_table(lossy)}"] if lossy else []))
+
+
+def ranked_table(sides: Sequence[Side]) -> str:
+    """The best is known only afterwards, so p is adjusted for all pairs."""
     ranked = sorted(sides, key=lambda side: side.mean("val_bpb"))
     found = [bpb_difference(*pair) for pair in combinations(ranked, 2)]
     adjusted = holm([each.p_value for each in found])
@@ -115,10 +123,11 @@ def ranking(sides: Sequence[Side]) -> str:
     if not found:
         return f"{table}\n"
     best = markdown_text(ranked[0].name)
+    among = "" if ranked[0].lossless else " among the lossy"
     against_best = adjusted[: len(ranked) - 1]
     unsure = [n for n, p in enumerate(against_best) if p is None or p >= SIGNIFICANCE]
     if not unsure:
-        return f"{table}\n\n{best} is the best.\n"
+        return f"{table}\n\n{best} is {'lowest' if among else 'the best'}{among}.\n"
     rival, close = markdown_text(ranked[unsure[0] + 1].name), found[unsure[0]]
     advice = seeds_advice(close.mean, close.p_value, seeds_needed(close, SIGNIFICANCE / len(found)))
-    return f"{table}\n\n{best} leads, but is not shown to beat {rival}. {advice}\n"
+    return f"{table}\n\n{best} leads{among}, but is not shown to beat {rival}. {advice}\n"

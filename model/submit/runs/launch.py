@@ -41,9 +41,11 @@ def as_flags(assignments: Sequence[str] = (), **options: object) -> list[str]:
 
 
 def spawn(arguments: Sequence[str], ranks: int, place: Place, quiet: bool) -> subprocess.Popen:
+    """`arguments` begin with a command of ours, or with a script."""
     launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
+    package = [] if arguments[0].endswith(".py") else ["-m", "model.cli"]
     return subprocess.Popen(
-        [sys.executable, *launcher * (ranks > 1), "-m", "model.cli", *arguments],
+        [sys.executable, *launcher * (ranks > 1), *package, *arguments],
         # With the working folder on the path, a user's own model.py would hide our package.
         env=os.environ | {"PYTHONSAFEPATH": "1"} | place,
         stdout=subprocess.DEVNULL if quiet else None,
@@ -51,6 +53,17 @@ def spawn(arguments: Sequence[str], ranks: int, place: Place, quiet: bool) -> su
         # is repeated, as a hang-up's is. So it gets none from the terminal, and each once from us.
         start_new_session=ranks > 1,
     )
+
+
+def signal_name(number: int) -> str:
+    return "Ctrl-C" if number == signal.SIGINT else f"signal {number} ({signal.strsignal(number)})"
+
+
+def ending(status: int, signals: Sequence[int]) -> str:
+    """How a command failed. One that a signal ended may have printed nothing."""
+    if signals or status < 0:
+        return f"was stopped by {signal_name(signals[0] if signals else -status)}"
+    return f"stopped with status {status}, for the reason above"
 
 
 class Launcher(Generic[Job]):
@@ -104,7 +117,7 @@ def run_on_ranks(command: str, arguments: Sequence[str], ranks: int) -> None:
         launcher.start(command, [command, *arguments])
         _, status = launcher.wait()
     if status:
-        raise BeseError(f"{command} stopped with status {status}, for the reason above.")
+        raise BeseError(f"{command} {ending(status, launcher.signals)}.")
 
 
 def verdict_on_ranks(command: str, arguments: Sequence[str], ranks: int) -> int:

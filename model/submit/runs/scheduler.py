@@ -1,12 +1,21 @@
 """Getting the seeds of some sweeps finished, each in processes of its own."""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from bese.errors import BeseError
-from model.submit.runs.launch import Launcher
+from model.submit.runs.launch import Launcher, signal_name
 from model.submit.runs.places import share_machine
+from model.submit.runs.provenance import (
+    OF_A_RELEASE,
+    adopt_release,
+    require_one_code,
+    require_unedited,
+)
 from model.submit.runs.sweep import Sweep
+from model.train.mirror import mirror_finished
 
 
 class Job(NamedTuple):
@@ -27,9 +36,13 @@ class Scheduler:
         # Seed by seed, so that runs which will be paired go side by side.
         jobs = [Job(sweep, seed) for seed in seeds for sweep in sweeps]
         # Every folder is looked at first, so that a clash does not wait for hours of training.
+        adopt_release(sweeps)
         self.finished = [job for job in jobs if job.sweep.admit(job.seed)]
+        for sweep in sweeps:
+            require_one_code(sweep)
         self.waiting = [job for job in jobs if job not in self.finished]
         self.failures: dict[Sweep, BeseError] = {}
+        self.unmirrored: set[Job] = set()  # wanted in wandb, and made by a command that has none
 
     def run(self, ranks: int, at_once: int | None, wandb: bool) -> None:
         threads = [sweep.config.train.threads for sweep in self.sweeps]
@@ -37,11 +50,11 @@ class Scheduler:
         self.report_finished()
         if (together := min(len(launcher.places), len(self.waiting))) > 1:
             self.say(f"{together} runs go at once. Each has its lines in its own train.log.")
-        with launcher.passing_signals():
+        with TemporaryDirectory() as scratch, launcher.passing_signals():
             while launcher.running or (self.waiting and not launcher.signals):
                 job = self.next_job(launcher) if launcher.has_room() else None
                 if job:
-                    self.start(job, launcher, wandb)
+                    self.start(job, launcher, wandb, Path(scratch))
                 elif launcher.running:
                     self.settle_next(launcher)
         if launcher.signals and self.failures:
@@ -50,19 +63,15 @@ class Scheduler:
             last = self.finished[-1] if self.finished else None
             after = f" after {last.sweep.name(last.seed)}" if last else ""
             raise BeseError(
-                f"signal {launcher.signals[0]} stopped the sweep{after}. "
+                f"{signal_name(launcher.signals[0])} stopped the sweep{after}. "
                 "The same command goes on from there."
             )
+        if self.sweeps[0].released:  # last, so that it stands beside the table
+            self.say(OF_A_RELEASE)
 
     def report_finished(self) -> None:
         for job in self.finished:
             job.sweep.require_caps(job.seed)
-        for sweep in dict.fromkeys(job.sweep for job in self.waiting):
-            if older := sweep.of_other_code([j.seed for j in self.finished if j.sweep is sweep]):
-                self.say(
-                    f"warning: {', '.join(older)} ran with other code, and `pack` refuses a mix. "
-                    f"To train every seed with this code, move those folders out of {sweep.out}."
-                )
         for job in self.finished:
             self.say(f"{job.sweep.name(job.seed)}: finished, skipped")
 
@@ -71,36 +80,44 @@ class Scheduler:
         running = [job for job, _ in launcher.running.values()]
         return next((j for j in self.waiting if not any(map(j.shares_training, running))), None)
 
-    def start(self, job: Job, launcher: Launcher[Job], wandb: bool) -> None:
+    def start(self, job: Job, launcher: Launcher[Job], wandb: bool, scratch: Path) -> None:
         (sweep, seed), folder = job, job.sweep.folder(job.seed)
         twins = [twin.sweep.folder(seed) for twin in self.finished if twin.shares_training(job)]
         trained = next((twin for twin in twins if twin.has_weights()), None)
-        if trained and not folder.path.exists():
+        if sweep.released:
+            command = sweep.script_command(seed, scratch)
+            doing = "running the script of the earlier release that began the sweep"
+        elif trained and not folder.path.exists():
             command = sweep.export_command(seed, trained, launcher.ranks)
             doing = f"scoring the weights of {trained.path}"
         else:
             command = sweep.train_command(seed, wandb)
             doing = "exporting again" if folder.weights.exists() else "training"
+        if wandb and "--wandb" not in command:
+            self.unmirrored.add(job)
         self.say(f"{sweep.name(seed)}: {doing}")
         self.waiting.remove(job)
         launcher.start(job, command)
 
     def settle_next(self, launcher: Launcher[Job]) -> None:
         try:
-            self.settle(*launcher.wait())
+            self.settle(*launcher.wait(), launcher.signals)
         except BeseError as error:
             if launcher.running:
                 self.say(f"The sweep stops once the runs in progress have ended: {error}")
             raise
 
-    def settle(self, job: Job, status: int) -> None:
+    def settle(self, job: Job, status: int, signals: Sequence[int]) -> None:
         if status:
-            self.failures.setdefault(job.sweep, job.sweep.failure(job.seed, status))
+            self.failures.setdefault(job.sweep, job.sweep.failure(job.seed, status, signals))
             self.waiting = [other for other in self.waiting if other.sweep is not job.sweep]
             if job.sweep.label:
                 self.say(f"{job.sweep.name(job.seed)}: stopped with status {status}")
             return
+        require_unedited(job.sweep, job.seed)
         self.finished.append(job)
+        if job in self.unmirrored:
+            mirror_finished(job.sweep.folder(job.seed))
         if job.sweep.label:
             result = job.sweep.folder(job.seed).saved_result()
             score = f"{result.val_bpb:.5f}" + " lossy" * (not result.lossless)

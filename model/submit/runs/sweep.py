@@ -2,20 +2,21 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, mkdtemp
 
 from bese.errors import BeseError
-from model.config import Config
+from model.config import MAX_SECONDS, Config
 from model.recipes import find_config, load_config
-from model.settings import apply_settings, flatten_config, user_settings
+from model.settings import apply_settings, default_settings, flatten_config, user_settings
 from model.submit.finished import FinishedRun, read_finished, save_sweep
 from model.submit.recipe import find_run_folders
-from model.submit.runs.launch import as_flags, under_torchrun
+from model.submit.runs.launch import as_flags, ending, under_torchrun
 from model.submit.runs.opening import open_run_data
-from model.submit.script import readable_script
+from model.submit.script import OF_ONE_RUN, readable_script, script_with
+from model.submit.tracks import is_eight_h100s
 from model.train.caps import Cap, broken_caps
+from model.train.demo import prepare_demo
 from model.train.folder import RunFolder
-from model.train.identity import sources_digest
 from model.train.init_from import require_start
 
 
@@ -30,10 +31,18 @@ def parse_seeds(text: str) -> list[int]:
 
 
 class Sweep:
-    """`label` names it among the others of a grid."""
+    """`label` names it among the others of a grid.
+
+    If `stop_on_cap` is None, a broken cap stops it only where its runs are meant for a record.
+    """
 
     def __init__(
-        self, out: Path, name: str | None, sets: Sequence[str], stop_on_cap: bool, label: str = ""
+        self,
+        out: Path,
+        name: str | None,
+        sets: Sequence[str],
+        stop_on_cap: bool | None,
+        label: str = "",
     ) -> None:
         if under_torchrun():
             raise BeseError(
@@ -45,6 +54,9 @@ class Sweep:
             self.config, self.data = open_run_data(load_config(path, settings), Path(scratch))
         self.out, self.stop_on_cap, self.label = out, stop_on_cap, label
         self.flags = as_flags(sets, config=path, resume=True)
+        self.asked = settings
+        self.script = readable_script(self.config, self.data.tokenizer)  # the code of its runs
+        self.released = False  # whether that is an earlier release's
         self.scoring = [each for each in sets if each.strip().startswith("eval.")]
         # Sweeps that differ only in how they score can share their training.
         self.training = {
@@ -72,10 +84,32 @@ class Sweep:
             require_start(config, self.data, folder)
         return finished
 
-    def of_other_code(self, seeds: Sequence[int]) -> list[str]:
-        code = sources_digest(readable_script(self.config, self.data.tokenizer))
-        scripts = {run.path.name: run.saved_script() for run in map(self.folder, seeds)}
-        return [name for name, script in scripts.items() if sources_digest(script) != code]
+    def adopt(self, script: bytes) -> None:
+        """Go on with a release's script. Settings that it lacks keep the meaning that they had."""
+        defaults, newer = default_settings(), {}
+        for key, value in flatten_config(self.config).items():
+            if key in OF_ONE_RUN:
+                continue
+            if changed := script_with(script, {key: value}):
+                script = changed
+            elif self.asked.pop(key, defaults[key]) == defaults[key]:
+                newer[key] = defaults[key]
+            else:
+                raise BeseError(
+                    f"an earlier release began this sweep, and its code has no {key}. Leave that "
+                    "setting out, or choose another --out."
+                )
+        self.config, self.script, self.released = apply_settings(self.config, newer), script, True
+
+    def script_command(self, seed: int, scratch: Path) -> list[str]:
+        """The script cannot make the demo's shards. A finished run of the demo has kept them."""
+        script = Path(mkdtemp(dir=scratch), "train_gpt.py")
+        script.write_bytes(self.script)
+        named = self.config.data.path or next(self.out.glob("seed*/data"), None)
+        data = named or prepare_demo(self.config.data, script.parent)
+        sets = [f"{key}={value}" for key, value in self.asked.items()]
+        flags = as_flags(sets, seed=seed, data=data, out=self.folder(seed).path, resume=True)
+        return [str(script), *flags]
 
     def train_command(self, seed: int, wandb: bool) -> list[str]:
         return ["train", *self.flags, *as_flags(seed=seed, out=self.folder(seed).path, wandb=wandb)]
@@ -85,14 +119,12 @@ class Sweep:
         flags = as_flags(self.scoring, **own, nproc_per_node=1 if ranks == 1 else None)
         return ["export", *flags, "--", str(trained.path)]
 
-    def failure(self, seed: int, status: int) -> BeseError:
+    def failure(self, seed: int, status: int, signals: Sequence[int]) -> BeseError:
         folder = self.folder(seed)
         outlook = f"With no checkpoint in {folder.path}, the same command starts it again."
         if folder.checkpoint.is_file() or folder.weights.is_file() or folder.result.exists():
             outlook = f"The same command goes on from what is saved in {folder.path}."
-        return BeseError(
-            f"{self.name(seed)} stopped with status {status}, for the reason above. {outlook}"
-        )
+        return BeseError(f"{self.name(seed)} {ending(status, signals)}. {outlook}")
 
     def save(self, seeds: Sequence[int]) -> list[FinishedRun]:
         runs = [read_finished(self.folder(seed)) for seed in seeds]
@@ -100,15 +132,18 @@ class Sweep:
         return runs
 
     def require_caps(self, seed: int) -> None:
-        if not self.stop_on_cap:
+        result = self.folder(seed).saved_result()
+        on_track = result.official_validation and is_eight_h100s(result.hardware)
+        for_record = on_track and 0 < self.config.train.max_seconds <= MAX_SECONDS
+        if not (for_record if self.stop_on_cap is None else self.stop_on_cap):
             return
-        result = read_finished(self.folder(seed)).result
+        waiver = "give --no-stop-on-cap" if for_record else "leave out --stop-on-cap"
         figures = result.train_seconds, result.eval_seconds, result.bytes_total
         if caps := broken_caps(*figures, self.config):
             raise BeseError(
                 f"{self.name(seed)} breaks a cap: {'; '.join(map(str, caps))}. To go on, "
-                f"{self.remedy(self.folder(seed), caps)}. Or leave out --stop-on-cap, and accept "
-                "runs that break the rules."
+                f"{self.remedy(self.folder(seed), caps)}. Or {waiver}, and accept runs that break "
+                "the rules."
             )
 
     def remedy(self, broken: RunFolder, caps: Sequence[Cap]) -> str:

@@ -5,9 +5,11 @@ from typing import Any
 
 from bese.cli.shared import printable
 from bese.columns import plain_table
+from model.submit.runs.compare import NOT_COMPARABLE
 from model.submit.statistics import MOST_SEEDS
 
 MOST_CHANGES = 12  # definitions that are named
+NO_VERDICT = "Not comparable: a lossy score leaves out what its tokenizer drops from the text."
 
 
 def seeds_advice(gap: float, p_value: float | None, needed: int | None) -> str:
@@ -65,7 +67,8 @@ def describe_comparison(report: dict[str, Any]) -> str:
     parts = [
         plain_table(sides, left=(0, 1)),
         "\n".join(map(printable, lines)),
-        plain_table([["B - A", "bpb", "95% interval", "p"], *stages, total]),
-        printable(conclusion(report)),
     ]
-    return "\n\n".join(parts)
+    if report["verdict"] == NOT_COMPARABLE:
+        return "\n\n".join([*parts, NO_VERDICT])
+    gaps = plain_table([["B - A", "bpb", "95% interval", "p"], *stages, total])
+    return "\n\n".join([*parts, gaps, printable(conclusion(report))])

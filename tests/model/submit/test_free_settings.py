@@ -55,6 +55,9 @@ def test_an_entry_states_them_and_can_hide_nothing_else_there(mixed):
     assert packed_and_checked(mixed)["passed"]
     file = mixed.with_name("runs-entry") / "submission.json"
     entry = json.loads(file.read_text())
+    for run in mixed.glob("seed*"):
+        ranks = [row["rank"] for row in bese_lm("leaderboard", run, file, "--json").json()]
+        assert sorted(ranks, key=str) == [1, None]
     rows = [row for row in entry["seed_results"].values() if "settings" in row]
     assert rows and all(row["settings"].keys() == FREE.keys() for row in rows)
     assert "train.micro_batch_tokens" in file.with_name("README.md").read_text()

@@ -48,6 +48,36 @@ def test_submission_json_reports_the_runs(sweep, packed):
     assert (listed["val_bpb"], listed["bytes_total"]) == (entry["val_bpb"], code + model)
 
 
+def test_the_round_trip_score_is_given_for_each_seed_and_as_a_mean(sweep, packed):
+    entry = json.loads((packed / "submission.json").read_text())
+    scores = [result_of(sweep / f"seed{seed}")["roundtrip_val_bpb"] for seed in (1, 2, 3)]
+    stated = [row["roundtrip_val_bpb"] for row in (*entry["seed_results"].values(), entry)]
+    assert stated == pytest.approx([*scores, mean(scores)], abs=1e-8)
+    readme = (packed / "README.md").read_text()
+    assert re.findall(r"(?m)^\| +\d \|.* (\S+) \|$", readme) == [f"{x:.5f}" for x in scores]
+    assert f"Mean round trip {mean(scores):.5f}." in readme
+
+
+def test_the_readme_shows_the_sweeps_picture(sweep, packed, tmp_path):
+    (name,) = re.findall(r"!\[.*\]\((.*)\)", (packed / "README.md").read_text())
+    bese_lm("plot", sweep, "--out", tmp_path / "plot.png").ok()
+    assert (packed / name).read_bytes() == (tmp_path / "plot.png").read_bytes()
+
+
+def test_runs_are_packed_where_they_land(tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for seed in (1, 2, 3):
+        bese_lm("train", *tiny, "--seed", seed).ok()
+    bese_lm("train", *tiny, "--out", "logs/trial", *sets("train.iterations=4")).ok()
+    bese_lm("pack", "logs", "--out", "entry", *CREDITS).refused("Name only the run folders")
+    first, *others = sorted(tmp_path.glob("logs/tiny-seed*"))
+    moved = first.rename(tmp_path / first.name)
+    bese_lm("pack", moved, *others, moved.name, "--out", "entry", *CREDITS).ok()
+    entry = json.loads((tmp_path / "entry/submission.json").read_text())
+    scores = [result_of(run)["val_bpb"] for run in (moved, *others)]
+    assert entry["seeds"] == [1, 2, 3] and entry["val_bpb"] == pytest.approx(mean(scores))
+
+
 def test_the_script_imports_only_what_the_challenge_provides(packed):
     tree = ast.parse((packed / "train_gpt.py").read_text())
     imports = [node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)]

@@ -103,6 +103,64 @@ def test_a_mean_of_separate_scoring_logs(tmp_path, roundtrip):
     assert report(write_entry(tmp_path, *logs, val_bpb=1.1007))["logs"].startswith("FAIL")
 
 
+@pytest.mark.parametrize(("total", "status"), [("15,719,916", "PASS"), ("16,000,001", "FAIL")])
+def test_a_later_total_with_commas_is_the_size(tmp_path, total, status):
+    log = f"Total submission size: 98400123 bytes\nTotal submission size: {total} bytes\n"
+    found = report(write_entry(tmp_path, log + FINAL))["size"]
+    assert found.startswith(status) and total in found and "98,400,123" not in found
+
+
+def test_a_time_with_commas_is_read_whole(tmp_path):
+    log = "step:900 train_time:700,000ms step_avg:80ms\n" + FINAL
+    assert "700.0 s" in report(write_entry(tmp_path, log))["time"]
+
+
+def whole_run(bpb, total=15_999_990):
+    return TRAINING + EXPORT.replace("15999990", str(total)) + scored("final_int6", bpb)
+
+
+@pytest.mark.parametrize("claims", [{}, {"seeds": [0, 42, 314]}])
+def test_a_mean_of_three_logs_beside_superseded_ones(tmp_path, claims):
+    kept = [whole_run(bpb) for bpb in ("1.05610", "1.05702", "1.05785")]
+    logs = [whole_run("1.06400", 16_100_000), *kept, whole_run("1.05100")]
+    found = report(write_entry(tmp_path, *logs, val_bpb=1.05699, **claims))
+    assert found["logs"].startswith("PASS") and found["size"].startswith("PASS")
+    assert "mean of 1.log, 2.log, 3.log; not counted in any rule: 0.log, 4.log" in found["logs"]
+    for false in (1.05650, 1.05355):  # the last is the mean of the best two
+        found = report(write_entry(tmp_path, *logs, val_bpb=false, **claims))
+        assert found["logs"].startswith("FAIL") and found["size"].startswith("FAIL")
+
+
+@pytest.mark.parametrize(
+    "logs",
+    [
+        [TRAINING + EXPORT + "final bits per byte = 1.0871\n"],
+        [TRAINING + EXPORT + FINAL + "ttt_done bpb=1.0871 loss=2.0\n"],
+        [TRAINING + EXPORT + "ttt val_bpb:1.0871 val_loss:2.0\n" + FINAL],
+        [EXPORT + FINAL + f"TTT BPB {bpb}\n" for bpb in ("1.0861", "1.0881")],
+        [TRAINING + EXPORT + "RESULT 1.0871\n"],
+        ["done: 1.0871\n"],
+    ],
+    ids=range(6),
+)
+def test_a_score_in_a_form_of_its_own_is_unread_and_not_false(tmp_path, logs):
+    found = report(write_entry(tmp_path, *logs, val_bpb=1.0871))
+    assert found["logs"].startswith("SKIP") and "1.0871 is unread" in found["logs"]
+    assert found["leaderboard"].startswith("cannot tell")
+    bese_lm("check", tmp_path).ok()
+
+
+def test_a_claim_in_a_form_of_its_own_is_unread(tmp_path):
+    found = report(write_entry(tmp_path, EXPORT + FINAL, val_bpb={"ttt": 1.13}))["logs"]
+    assert found.startswith("SKIP") and "unread" in found
+
+
+@pytest.mark.parametrize(("claim", "last_line"), [(1.0871, "bpb: 1.130"), (1.11, "bpb: 1.120")])
+def test_an_unusual_line_does_not_excuse_a_false_score(tmp_path, claim, last_line):
+    entry = write_entry(tmp_path, TRAINING + EXPORT + FINAL + last_line, val_bpb=claim)
+    assert report(entry)["logs"].startswith("FAIL")
+
+
 def test_a_training_log_with_no_score_still_counts(tmp_path):
     found = report(write_entry(tmp_path, "step:900 train_time:700000ms\n" + EXPORT, FINAL))
     assert found["time"].startswith("FAIL") and "15,999,990" in found["size"]

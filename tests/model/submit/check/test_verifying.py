@@ -42,11 +42,12 @@ LOG_FACTS = [
         for line in ("final_pass", r"\w+w_exact")
         for x in ("loss", "bpb")
     ),
+    r"roundtrip_exact.* val_bpb:(\S+)",
     *(rf"^settings.* {key}=(\S+)" for key in ("layers", "seed", "matrix_lr", "method", "tilt")),
 ]
 README_FACTS = [
-    *(rf"{words} (\d\.\d+)" for words in ("^Mean val_bpb", "deviation", r"t\)", r"\d to")),
-    *(rf"^\| +2 (?:\|[^|]+){{{column}}}\| +(\d+\.\d{{5}}|\d+)" for column in range(8)),
+    *(rf"{words} (\d\.\d+)" for words in ("^Mean val_bpb", "deviation", r"t\)", r"\d to", "trip")),
+    *(rf"^\| +2 (?:\|[^|]+){{{column}}}\| +(\d+\.\d{{5}}|\d+)" for column in range(9)),
 ]
 
 

@@ -83,7 +83,7 @@ def test_a_submission_file_may_have_a_suffix(tmp_path):
     assert [(row["name"], row["rank"]) for row in listing(tmp_path)] == [("alone", 1), ("usual", 2)]
 
 
-def test_a_run_without_its_model_file_is_remarked_on(tmp_path):
+def test_a_run_without_its_model_file_has_no_rank(tmp_path):
     sweep = write_sweep(tmp_path, SCORES, model_sha256=hashlib.sha256(b"weights").hexdigest())
     assert listing(sweep)[0]["notes"] == listing(sweep)[0]["flags"] == []
     (sweep / "seed2/model.bin").unlink()
@@ -91,6 +91,10 @@ def test_a_run_without_its_model_file_is_remarked_on(tmp_path):
     notes = ["seed2/model.bin is missing", "seed3/model.bin is not the file that the run wrote"]
     assert (listing(sweep)[0]["notes"], listing(sweep)[0]["flags"]) == (notes, ["no_model"])
     assert notes[0] in output(sweep / "seed2")
+    write_run(tmp_path / "worse/run", 1, 1.2)
+    rows = by_name(tmp_path)
+    assert (rows[sweep.name]["rank"], rows["run"]["rank"]) == (None, 1)
+    assert rows["run"]["comparison"]["record_name"] is None
 
 
 def test_a_win_without_a_model_file_is_no_record(tmp_path):
@@ -100,6 +104,65 @@ def test_a_win_without_a_model_file_is_no_record(tmp_path):
     (sweep / "seed3/model.bin").unlink()
     for paths in ([tmp_path], [sweep, "--against", record]):
         assert "does not show a new record" in output(*paths, "--format", "markdown")
+        assert by_name(*paths)["sweep"]["comparison"]["beats"] is False
+
+
+def test_runs_are_not_ranked_against_their_own_packed_folder(sweep, packed):
+    for runs in (sweep, sweep / "seed2"):
+        own, pack = sorted(listing(runs, packed), key=lambda row: row["kind"] == "submission")
+        assert (own["rank"], own["flags"], pack["rank"]) == (None, ["packed"], 1)
+        assert own["comparison"]["record_name"] is pack["comparison"]["record_name"] is None
+    (own,) = (row for row in listing(sweep, "--against", packed) if row["comparison"])
+    assert own["comparison"]["gain_bpb"] is None
+
+
+@pytest.fixture
+def old_checkout(tmp_path):
+    for number in range(9):
+        write_record(tmp_path / "challenge", f"r{number}", val_bpb=1.0611 + number / 100)
+    return tmp_path / "challenge"
+
+
+def standing(*paths):
+    """The rank and the name in each row of the first Markdown table, and the line under it."""
+    _, table, sentence, *_ = output(*paths, "--format", "markdown").split("\n\n")
+    rows = [line.split("|") for line in table.splitlines()[2:]]
+    return [(row[1].strip(), row[5].strip()) for row in rows], sentence
+
+
+FINAL = "–", "the challenge's final record, pull request 2135"
+
+
+def test_an_old_checkout_is_headed_by_the_final_record(old_checkout):
+    for form in ("terminal", "markdown"):
+        shown = output(old_checkout, "--format", form)
+        assert shown.index("1.05650") < shown.index(FINAL[1]) < shown.index("1.06110")
+    assert "final record, 1.0565" in listing(old_checkout)[0]["notes"][0]
+    write_record(old_checkout, "last", val_bpb=1.05651)
+    assert "final record" not in output(old_checkout) + output(old_checkout, "--json")
+
+
+def test_an_entry_is_shown_among_its_neighbours(old_checkout, tmp_path):
+    sweep = write_sweep(tmp_path / "mine", [1.104, 1.105, 1.106])
+    rows, sentence = standing(old_checkout, sweep)
+    assert rows == [FINAL, ("4", "r3"), ("5", "r4"), ("6", "mine"), ("7", "r5"), ("8", "r6")]
+    assert sentence == '"mine" is 0.04850 bpb above the record, 1.05650.'
+    assert output(old_checkout, sweep).rstrip().endswith(sentence)
+    assert by_name(old_checkout, sweep)["mine"]["above_record_bpb"] == pytest.approx(0.0485)
+    write_record(old_checkout, "last", val_bpb=1.055)
+    rows, sentence = standing(old_checkout, sweep)
+    assert rows[0] == ("1", "last") and "0.05000 bpb above the record, 1.05500" in sentence
+
+
+def test_an_entry_of_another_group_gets_no_rank_among_the_records(old_checkout, tmp_path):
+    slow = write_sweep(tmp_path / "slow", [1.2, 1.3], hardware="1x NVIDIA H100")
+    rows, sentence = standing(old_checkout, slow)
+    assert rows == [FINAL, ("8", "r7"), ("9", "r8"), ("–", "slow")] and "0.19350" in sentence
+    own = write_sweep(tmp_path / "own", [0.9, 1.0], official_validation=False)
+    assert "other text" in standing(old_checkout, own)[1]
+    lossy = write_sweep(tmp_path / "lossy", [0.9, 1.0], lossless=False)
+    assert "the record," not in output(old_checkout, lossy)
+    assert by_name(old_checkout, lossy)["lossy"]["above_record_bpb"] is None
 
 
 def test_tracks_texts_and_lossy_scores_are_ranked_apart(tmp_path):

@@ -2,10 +2,12 @@ import json
 import re
 import shutil
 import time
+from dataclasses import replace
 
 import pytest
 
 from model.evaluate.score import Scorer
+from model.train import run as run_module
 from model.train.caps import broken_caps
 from tests.commands import bese_lm
 from tests.model.support import before_step, ended, result_of, sets, tiny_config
@@ -122,8 +124,14 @@ def test_without_the_flag_a_sweep_goes_past_a_broken_cap(bench, monkeypatch):
     assert list(bench.outputs) == [2, 3]
 
 
-def test_a_sweep_warns_before_it_adds_to_seeds_of_other_code(bench, monkeypatch):
-    assert "other code" not in bench.sweep("--seeds=1").ok().out
-    assert "other code" not in bench.sweep("--seeds=1,2").ok().out
-    monkeypatch.setattr("model.submit.script.STAMP", "Another version.")
-    assert bench.sweep().ok().out.startswith("warning: seed1, seed2 ran with other code")
+def test_a_sweep_for_the_record_track_stops_at_a_broken_cap_by_default(bench, monkeypatch):
+    def on_the_record_track(*arguments, real=run_module.result_of):
+        return replace(real(*arguments), official_validation=True, hardware="8x NVIDIA H100")
+
+    monkeypatch.setattr(run_module, "result_of", on_the_record_track)
+    before_step(monkeypatch, lambda step: bench.wait(700 if step == 5 else 1))
+    flags = sets("train.max_seconds=600")
+    bench.sweep(*flags).refused("seed 1 breaks a cap", "--no-stop-on-cap")
+    assert list(bench.outputs) == [1]
+    bench.sweep(*flags, "--no-stop-on-cap").ok()
+    assert list(bench.outputs) == [2, 3]

@@ -86,6 +86,19 @@ def test_what_weakens_a_comparison_is_said(sweep, tmp_path):
     assert "\x1b" not in text
 
 
+def test_a_lossy_score_is_never_better_than_a_lossless_one(sweep, tmp_path):
+    lossy = edited(sweep, tmp_path / "lossy", lossless=False, val_bpb=[-1.0, -1.001, -1.002])
+    near = edited(sweep, tmp_path / "near", val_bpb=[0.01, 0.02, 0.015])
+    for pair in ([sweep, lossy], [lossy, sweep]):
+        text = bese_lm("compare", *pair).ok().out
+        assert "Not comparable" in text and not {"better", "worse", "interval"} & {*text.split()}
+    report = bese_lm("compare", sweep, near, lossy, "--json").json()
+    assert report["verdict"] == "worse" and report["p_adjusted"] == report["p_value"]
+    assert report["further"][0]["verdict"] == "not comparable"
+    lower = edited(lossy, tmp_path / "lower", val_bpb=[-0.1, -0.101, -0.102])
+    assert bese_lm("compare", lossy, lower, "--json").json()["verdict"] == "better"
+
+
 def test_runs_that_came_without_their_scripts_are_compared():
     report = bese_lm("compare", ROOT / "logs", ROOT / "logs", "--json").json()
     assert report["paired"] and not report["code"]

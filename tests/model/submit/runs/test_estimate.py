@@ -4,7 +4,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from model.export.modelfile import MODEL_FORMAT
 from model.nn.gpt import GPT, token_flops
 from model.nn.kernels import Kernels
-from model.submit.runs.plot import bytes_by_part
+from model.submit.plot import bytes_by_part
 from model.train.folder import RunFolder
 from tests.commands import bese_lm
 from tests.model.flash_stand_in import obvious_attention

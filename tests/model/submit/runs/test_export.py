@@ -270,6 +270,18 @@ def test_export_starts_its_own_ranks(tiny, tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {"run", "new"}
 
 
+def test_a_run_that_is_stopped_in_its_export_leaves_no_draft(tiny, tmp_path):
+    program = "import os, signal, model.cli; real = os.fsync;"
+    program += "name = lambda file: os.readlink(f'/proc/self/fd/{file}');"
+    program += "stop = lambda: signal.raise_signal(signal.SIGTERM);"
+    program += "os.fsync = lambda file: stop() if 'model.bin' in name(file) else real(file);"
+    flags = ["train", *tiny, "--out", tmp_path / "run"]
+    stopped = start("-c", program + "model.cli.main()", *flags, env={"TMPDIR": str(tmp_path)})
+    finish(stopped, -signal.SIGTERM)
+    assert (tmp_path / "run/checkpoint.bin").exists()
+    assert [*tmp_path.glob("tmp*"), *tmp_path.glob("run/.*")] == []
+
+
 def test_an_export_that_is_stopped_leaves_nothing(run, tmp_path):
     program = "import signal, model.cli, model.submit.runs.reexport as export;"
     program += "export.score_stage = lambda *_: signal.raise_signal(signal.SIGTERM);"

@@ -86,12 +86,19 @@ def test_a_value_that_diverges_does_not_stop_the_others(commands, tiny, tmp_path
 
 
 @pytest.mark.slow
-def test_shards_can_be_varied_and_a_path_stays_one_folder(commands, corpus, tmp_path):
+def test_shards_can_be_varied_and_lossy_ones_are_ranked_apart(commands, corpus, tmp_path):
     vary = f"--vary=data.path={corpus / 'shards'},{corpus / 'lossy'}"
     flags = ["--config", corpus / "tiny.toml", "--seeds=1", "--out", tmp_path]
     output = bese_lm("sweep", *flags, vary).ok().out
     assert len(list(tmp_path.glob("*/seed1/result.json"))) == 2
-    assert " lossy |" in output and "Run 3 seeds" in output
+    tables = (tmp_path / "ranking.md").read_text().split("ranked apart")
+    assert output.endswith(tables[1]) and "best." not in output and "leads" not in output
+    assert [re.findall(r"(?m)^\| +(\d) \|.*/(\w+) +\|", table) for table in tables] == [
+        [("1", "shards")],
+        [("1", "lossy")],
+    ]
+    report = bese_lm("compare", tmp_path, "--json").json()
+    assert report["verdict"] == "not comparable" and report["a"]["lossless"]
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,8 @@ import shutil
 import numpy as np
 import pytest
 
+from model.submit.plot import band, bytes_by_part
 from model.submit.recipe import find_recipes, gather
-from model.submit.runs.plot import band, bytes_by_part
 from model.train.folder import RunFolder
 from tests.commands import bese_lm
 from tests.model.support import (

@@ -1,5 +1,6 @@
 import json
 import shutil
+import signal
 from statistics import mean, stdev
 
 import pytest
@@ -7,6 +8,8 @@ import pytest
 from tests.commands import bese_lm
 from tests.model.support import (
     ROOT,
+    before_step,
+    ended,
     result_of,
     sets,
 )
@@ -42,6 +45,23 @@ def test_a_sweep_refuses_other_runs_and_bad_seeds_before_it_trains(sweep, tiny):
     for seeds in ("1,1", "a", "", "-3"):
         bese_lm("sweep", f"--seeds={seeds}", "--out", sweep, *tiny).refused("seed")
     assert not (sweep / "seed9").exists()
+
+
+def test_ctrl_c_is_named_as_the_reason(tiny, tmp_path, monkeypatch):
+    def spawn(arguments, *_, **__):
+        status = bese_lm(*arguments).status
+        signal.raise_signal(signal.SIGINT)  # the terminal sends it to both
+        return ended(status)
+
+    monkeypatch.setattr("model.submit.runs.launch.spawn", spawn)
+    before_step(monkeypatch, lambda step: step == 3 and signal.raise_signal(signal.SIGINT))
+    stopped = bese_lm("sweep", "--out", tmp_path, *tiny)
+    stopped.refused("seed 1337 was stopped by Ctrl-C. The same command goes on")
+
+
+def test_a_run_that_the_system_killed_blames_no_reason_above(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("model.submit.runs.launch.spawn", lambda *_, **__: ended(-signal.SIGKILL))
+    bese_lm("sweep", "--out", tmp_path, *tiny).refused("was stopped by signal 9 (Killed).")
 
 
 def test_the_repositorys_submission_and_readme_report_its_logs():
