@@ -57,7 +57,10 @@ def readable_beside(compact: Path) -> bytes:
 
 
 def recipe_digest(script: bytes, settings: Settings, trained_by: Iterable[str] = ()) -> str:
-    """`trained_by` has the digests of the sources that trained: `export` may bring other ones."""
+    """`trained_by` has the digests of the sources that trained: `export` may bring other ones.
+
+    A new setting moves it, so a stored one is never compared with one that is worked out again.
+    """
     own = sources_digest(script)
     parts = [own, sorted({*trained_by} - {own}), binding(settings)]
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()

@@ -7,7 +7,7 @@ from statistics import mean
 
 import pytest
 
-from model.submit.origin import is_released
+from model.submit.origin import is_our_code
 from tests.commands import bese_lm
 from tests.model.support import (
     ROOT,
@@ -121,7 +121,7 @@ def test_a_released_entry_passes_every_rule(released, form):
 
 
 def test_the_script_of_the_shipped_runs_is_known():
-    assert is_released((ROOT / "logs/seed1337/train_gpt.py").read_bytes())
+    assert is_our_code((ROOT / "logs/seed1337/train_gpt.py").read_bytes())
 
 
 @pytest.mark.parametrize(("form", "seeds"), [("plain", [1, 2]), ("compact", [1, 2, 3])])
