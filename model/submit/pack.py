@@ -82,12 +82,12 @@ def describe(runs: Sequence[FinishedRun], shown: FinishedRun, credits: Credits) 
         "val_loss": round(fmean(result.val_loss for result in results), 8),
         "val_bpb_std": None if summary.std is None else round(summary.std, 8),
         "roundtrip_val_bpb": round(fmean(result.roundtrip_val_bpb for result in results), 8),
+        "roundtrip_by_seed": {str(x.seed): round(x.roundtrip_val_bpb, 8) for x in results},
         "seeds": [result.seed for result in results],
         "seed_results": {
             str(result.seed): {
                 "val_bpb": round(result.val_bpb, 8),
                 "val_loss": round(result.val_loss, 8),
-                "roundtrip_val_bpb": round(result.roundtrip_val_bpb, 8),
                 "bytes_total": result.bytes_total,
                 "steps": result.steps,
                 "train_seconds": round(result.train_seconds, 8),

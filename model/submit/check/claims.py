@@ -106,9 +106,13 @@ class Claims:
         yield "bytes_model", stated.get("bytes_model"), shown.bytes_model, 0
         for seed, row in self.rows.items():
             log = self.by_seed[seed]
-            if "roundtrip_val_bpb" in row:
-                claim = row["roundtrip_val_bpb"]
-                yield f"roundtrip_val_bpb of seed {seed}", claim, roundtrip_of(log), 1e-7
+            if isinstance(roundtrips := stated.get("roundtrip_by_seed"), dict):
+                yield (
+                    f"the round trip of seed {seed}",
+                    roundtrips.get(seed),
+                    roundtrip_of(log),
+                    1e-7,
+                )
             for key, logged, tolerance in (
                 ("val_loss", log.scores[-1][0], 1e-7),
                 ("val_bpb", log.scores[-1][1], 1e-7),

@@ -72,11 +72,11 @@ class ForeignSubmission(Submission):
 
     def __init__(self, path: Path) -> None:
         files = [f for f in sorted(path.rglob("*")) if f.suffix in (".log", ".txt") and f.is_file()]
+        texts = [*map(TrainLog.read, files)]
+        plainly = [x for x in texts if x.train_seconds or (x.path.suffix == ".log" and x.text)]
         # A training log has no score if another log does the scoring, or in a form of its own.
-        logs = [
-            log for log in map(TrainLog.read, files) if log.scores or log.bytes_total or log.unread
-        ]
-        logs = logs or [TrainLog.read(f) for f in files if f.suffix == ".log" and f.stat().st_size]
+        logs = [x for x in texts if x.scores or x.bytes_total or (x in plainly and x.unread)]
+        logs = logs or plainly
         claims, script = (find_file(path, name) for name in ("submission.json", "train_gpt.py"))
         super().__init__(path, logs, claims, script)
         score = self.entry.val_bpb

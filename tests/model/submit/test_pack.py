@@ -51,7 +51,7 @@ def test_submission_json_reports_the_runs(sweep, packed):
 def test_the_round_trip_score_is_given_for_each_seed_and_as_a_mean(sweep, packed):
     entry = json.loads((packed / "submission.json").read_text())
     scores = [result_of(sweep / f"seed{seed}")["roundtrip_val_bpb"] for seed in (1, 2, 3)]
-    stated = [row["roundtrip_val_bpb"] for row in (*entry["seed_results"].values(), entry)]
+    stated = [*(entry["roundtrip_by_seed"][seed] for seed in "123"), entry["roundtrip_val_bpb"]]
     assert stated == pytest.approx([*scores, mean(scores)], abs=1e-8)
     readme = (packed / "README.md").read_text()
     assert re.findall(r"(?m)^\| +\d \|.* (\S+) \|$", readme) == [f"{x:.5f}" for x in scores]

@@ -158,6 +158,7 @@ def test_a_claim_in_a_form_of_its_own_is_unread(tmp_path):
 @pytest.mark.parametrize(("claim", "last_line"), [(1.0871, "bpb: 1.130"), (1.11, "bpb: 1.120")])
 def test_an_unusual_line_does_not_excuse_a_false_score(tmp_path, claim, last_line):
     entry = write_entry(tmp_path, TRAINING + EXPORT + FINAL + last_line, val_bpb=claim)
+    (entry / "notes.txt").write_text(f"Our score is {claim:.4f} bpb.")
     assert report(entry)["logs"].startswith("FAIL")
 
 
