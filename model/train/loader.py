@@ -37,7 +37,7 @@ class TokenRing:
             for part, end in zip(self.parts, self.ends, strict=True):
                 within = (cuts - (end - len(part))).clip(0)
                 for number, piece in enumerate(np.split(part, within)):
-                    pieces[number % 2] += [piece] * bool(len(piece))
+                    pieces[number % 2].extend([piece] * bool(len(piece)))
             self.join(pieces[0])
             held.join(pieces[1])
         return held

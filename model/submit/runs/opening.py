@@ -17,9 +17,10 @@ from model.train.startup import open_training_data
 FINE_TUNING_WINDOWS = 16  # in a batch, where the run that made a model is not known
 
 
-def inherited(init_from: str, seed: int) -> Settings:
+def inherited(named: Path) -> Settings:
     """The config of the run that made this model. A model file alone has only part of one."""
-    path, _ = find_start(init_from, seed)
+    named = min(named.glob("seed*/"), default=named)  # a sweep's runs have one config
+    path, _ = find_start(str(named), Config().train.seed)
     run = RunFolder(path.parent)
     if path == run.model and run.config.is_file():
         return read_config(run.config) | {"model.vocab_size": 0}
@@ -30,11 +31,14 @@ def inherited(init_from: str, seed: int) -> Settings:
     return own | {"model.vocab_size": 0, "train.batch_tokens": batch, "data.stand_in": str(path)}
 
 
+def inherits(name: str | None, settings: Settings) -> bool:
+    return name is None and bool(settings.get("train.init_from"))
+
+
 def asked_config(name: str | None, settings: Settings) -> Config:
     """Of a new run. With `train.init_from` and no name, it is that model's."""
-    if name is None and (init_from := settings.get("train.init_from")):
-        seed = settings.get("train.seed", Config().train.seed)
-        return apply_settings(Config(), inherited(init_from, seed) | settings)
+    if inherits(name, settings):
+        return apply_settings(Config(), inherited(Path(settings["train.init_from"])) | settings)
     return load_config(find_config(name, settings), settings)
 
 
@@ -56,7 +60,7 @@ def resolve_run(
     path = find_config(name, settings)
     seed = settings.get("train.seed")
     seed = load_config(path, {}).train.seed if seed is None else seed
-    stem = "tuned" if name is None and settings.get("train.init_from") else path.stem
+    stem = "tuned" if inherits(name, settings) else path.stem
     folder = RunFolder(choose_folder(out, stem, seed, resume))
     if resume and name is None and folder.config.exists():
         return load_config(folder.config, settings), folder.path

@@ -6,12 +6,12 @@ from tempfile import TemporaryDirectory, mkdtemp
 
 from bese.errors import BeseError
 from model.config import MAX_SECONDS, Config
-from model.recipes import find_config, load_config
+from model.recipes import find_config
 from model.settings import apply_settings, default_settings, flatten_config, user_settings
 from model.submit.finished import FinishedRun, read_finished, save_sweep
 from model.submit.recipe import find_run_folders
 from model.submit.runs.launch import as_flags, ending, under_torchrun
-from model.submit.runs.opening import open_run_data
+from model.submit.runs.opening import asked_config, inherits, open_run_data
 from model.submit.script import OF_ONE_RUN, readable_script, script_with
 from model.submit.tracks import is_eight_h100s
 from model.train.caps import Cap, broken_caps
@@ -49,10 +49,10 @@ class Sweep:
                 "a sweep starts torchrun itself. Run it directly, with --nproc-per-node."
             )
         settings = user_settings(None, None, sets)
-        path = find_config(name, settings)
         with TemporaryDirectory() as scratch:
-            self.config, self.data = open_run_data(load_config(path, settings), Path(scratch))
+            self.config, self.data = open_run_data(asked_config(name, settings), Path(scratch))
         self.out, self.stop_on_cap, self.label = out, stop_on_cap, label
+        path = None if inherits(name, settings) else find_config(name, settings)
         self.flags = as_flags(sets, config=path, resume=True)
         self.asked = settings
         self.script = readable_script(self.config, self.data.tokenizer)  # the code of its runs

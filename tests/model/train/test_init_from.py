@@ -108,3 +108,9 @@ def test_a_changed_setting_is_refused_unless_it_is_asked_for(run, tiny, tmp_path
     bese_lm("train", *flags, "--config", tmp_path / "edited.toml").refused(key, "--set")
     output = bese_lm("train", *flags, *sets(f"model.{change}")).ok().out
     assert f"does not start as that model scores: its {key} is" in output
+
+
+def test_a_sweep_takes_its_config_from_the_sweep_that_it_starts_from(sweep, tmp_path):
+    bese_lm("sweep", "--seeds=2", *STILL, "--init-from", sweep, "--out", tmp_path).ok()
+    scores = [result_of(each / "seed2")["pre_quant_val_bpb"] for each in (tmp_path, sweep)]
+    assert scores[0] == pytest.approx(scores[1])
