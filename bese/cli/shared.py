@@ -17,7 +17,10 @@ from bese.files import atomic_output, tidy_on_signals
 DEFAULT_TOKENIZER = "bese288"
 
 Inputs = Annotated[list[str], Argument(metavar="INPUT...", help="Files, folders, globs, or -.")]
-Field = Annotated[str | None, Option(metavar="NAME", help="The field that holds the text.")]
+Field = Annotated[
+    list[str] | None,
+    Option(metavar="NAME", help="The field that holds the text. Repeat it to join several."),
+]
 TokenizerName = Annotated[str, Option(metavar="NAME|FILE", help="The tokenizer.")]
 Out = Annotated[Path | None, Option(metavar="FILE", help="Write here, not to standard output.")]
 Workers = Annotated[int | None, Option(metavar="N", help="Threads. By default, one a core.")]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 
 from bese.cute.licences import KNOWN
-from bese.data.reading.records import MAX_DOCUMENT_BYTES
+from bese.data.reading.records import MAX_DOCUMENT_BYTES, FieldNames, as_fields
 from bese.errors import BeseError
 from bese.tokenizers.contract import MAX_VOCAB_SIZE
 from bese.tokenizers.cute import LONGEST_TOKEN, SPECIALS, check_specials
@@ -40,7 +40,7 @@ class Config:
     join_anchors: bool = False
     baseline: str | None = None  # None: cl100k if it can be loaded
     licences: tuple[str, ...] = ()
-    field: str | None = None
+    field: FieldNames = None
     max_file_bytes: int = 5_000_000
     sample_bytes: int = 250_000_000
     seed: int = 0
@@ -64,7 +64,7 @@ class Config:
         if self.baseline not in (None, *BASELINES):
             raise _refuse("baseline", self.baseline, " or ".join(BASELINES))
         if not isinstance(self.field, str | None):
-            raise _refuse("field", self.field, "the name of the field that holds the text")
+            object.__setattr__(self, "field", as_fields(self.field))
         check_specials(self.specials)
         self._check_licences()
         self._check_budget()

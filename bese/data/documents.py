@@ -21,7 +21,7 @@ from bese.data.reading.inputs import (
     open_input,
 )
 from bese.data.reading.json_text import read_json, read_json_lines
-from bese.data.reading.records import DEFAULT_FIELD, RecordError, check_document
+from bese.data.reading.records import FieldNames, Fields, RecordError, as_fields, check_document
 from bese.data.reading.tables import read_delimited, read_parquet
 from bese.errors import BeseError
 
@@ -34,24 +34,25 @@ _SIGNATURES = {
 }
 
 
-def read_documents(inputs: Sequence[str | Path], field: str | None = None) -> Iterator[str]:
+def read_documents(inputs: Sequence[str | Path], field: FieldNames = None) -> Iterator[str]:
     """The documents in files, folders, globs and `-` (standard input), streamed in order.
 
     A plain text file is one document. A table or a JSON file has one in each record's `field`,
-    by default `text`. Whatever cannot be read as it was meant raises BeseError.
+    by default `text` or else a chat's `messages`. Several fields are joined by line breaks.
+    Whatever cannot be read as it was meant raises BeseError.
     """
     return read_files(expand_inputs(inputs), field)
 
 
 def read_files(
-    files: Sequence[Path], field: str | None = None, advance: Callable[[int], None] | None = None
+    files: Sequence[Path], field: FieldNames = None, advance: Callable[[int], None] | None = None
 ) -> Iterator[str]:
     """`read_documents` for inputs already expanded. `advance` is told of the bytes read."""
     return _read_files(files, field, advance, read_json_lines)
 
 
 def read_in_threads(
-    files: Sequence[Path], field: str | None, workers: int, advance: Callable[[int], None] | None
+    files: Sequence[Path], field: FieldNames, workers: int, advance: Callable[[int], None] | None
 ) -> Iterator[str | bytes]:
     """`read_files` for bulk work: JSON lines are parsed in threads, and may come as UTF-8."""
     from bese.data.reading.json_blocks import read_json_blocks
@@ -61,9 +62,9 @@ def read_in_threads(
 
 def _read_files(
     files: Sequence[Path],
-    field: str | None,
+    field: FieldNames,
     advance: Callable[[int], None] | None,
-    read_lines: Callable[[bytes, BufferedReader, str, str], Iterator[Document]],
+    read_lines: Callable[[bytes, BufferedReader, str, Fields], Iterator[Document]],
 ) -> Iterator[str | Document]:
     found = False
     for path in files:
@@ -77,26 +78,25 @@ def _read_files(
 
 def _read_file(
     path: Path,
-    field: str | None,
+    field: FieldNames,
     advance: Callable[[int], None] | None,
-    read_lines: Callable[[bytes, BufferedReader, str, str], Iterator[Document]],
+    read_lines: Callable[[bytes, BufferedReader, str, Fields], Iterator[Document]],
 ) -> Iterator[str | Document]:
-    name = display_name(path)
+    name, fields = display_name(path), as_fields(field)
     with open_input(path, advance) as (head, stream):
-        kind = _format(path, head, field)
-        field = DEFAULT_FIELD if field is None else field
+        kind = _format(path, head, fields[0] if field else None)
         if kind == "parquet":
-            yield from _read_parquet(path, stream, field, advance)
+            yield from _read_parquet(path, stream, fields, advance)
             return
         _refuse_binary(name, head)
         if kind == "jsonl":
-            yield from read_lines(head, stream, name, field)
+            yield from read_lines(head, stream, name, fields)
             return
         text = as_text(head, stream, keep_utf8_mark=kind == "code")
         if kind == "json":
-            yield from read_json(text, name, field)
+            yield from read_json(text, name, fields)
         elif kind in ("csv", "tsv"):
-            yield from read_delimited(text, name, field, "," if kind == "csv" else "\t")
+            yield from read_delimited(text, name, fields, "," if kind == "csv" else "\t")
         else:
             if re.match(rb'\s*\{".*\}\r?\n\{"', head):
                 records.note(
@@ -151,16 +151,16 @@ def _read_plain(stream: TextIO, name: str) -> str:
 
 
 def _read_parquet(
-    path: Path, stream: BufferedReader, field: str, advance: Callable[[int], None] | None
+    path: Path, stream: BufferedReader, fields: Fields, advance: Callable[[int], None] | None
 ) -> Iterator[str]:
     """Parquet keeps its index at the end, so a pipe or a compressed file is copied first."""
     if path.suffix.lower() == ".parquet" and path.is_file():
         with path.open("rb") as file:
             if file.read(4) == b"PAR1":
-                yield from read_parquet(file, str(path), field)
+                yield from read_parquet(file, str(path), fields)
                 if advance:
                     advance(max(0, path.stat().st_size - HEAD_BYTES))
                 return
     with tempfile.TemporaryFile() as copy:
         shutil.copyfileobj(stream, copy)
-        yield from read_parquet(copy, display_name(path), field)
+        yield from read_parquet(copy, display_name(path), fields)

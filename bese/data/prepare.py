@@ -8,6 +8,7 @@ from bese.data.building.corpus import FileCorpus
 from bese.data.building.workspace import REQUEST_NAME, output_files
 from bese.data.official import OFFICIAL_SHARD_TOKENS
 from bese.data.reading.inputs import expand_inputs
+from bese.data.reading.records import FieldNames
 from bese.data.settings import Handling, Report, ShardSettings
 from bese.tokenizers.contract import Tokenizer
 
@@ -19,7 +20,7 @@ def prepare(
     out: Path,
     *,
     normalization: str = "none",
-    field: str | None = None,
+    field: FieldNames = None,
     val_share: float = 0.01,
     leak_check: bool = True,
     quality_filter: bool = False,

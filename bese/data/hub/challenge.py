@@ -91,7 +91,7 @@ class RawDocuments(Corpus):
             try:
                 if len(line) == limit:
                     raise records.too_large()
-                text = None if line.isspace() else records.record_text(json.loads(line), "text")
+                text = None if line.isspace() else records.record_text(json.loads(line), ("text",))
             except (ValueError, RecursionError) as error:
                 place = f"byte {offset:,}" if start else f"line {number}"
                 raise BeseError(

@@ -11,6 +11,7 @@ from bese.data.hub.mirror import mirror_shards
 from bese.data.hub.remote import Repository
 from bese.data.hub.streamed import HubDataset
 from bese.data.official import OFFICIAL_SHARD_TOKENS, OFFICIAL_VAL_DOCUMENTS
+from bese.data.reading.records import FieldNames
 from bese.data.settings import Handling, Learn, Report, ShardSettings
 from bese.errors import BeseError
 from bese.tokenizers.contract import Tokenizer
@@ -76,7 +77,7 @@ def prepare_dataset(
     subset: str | None = None,
     split: str = "train",
     revision: str | None = None,
-    field: str | None = None,
+    field: FieldNames = None,
     val_documents: int = OFFICIAL_VAL_DOCUMENTS,
     handling: Handling = DEFAULT_HANDLING,
 ) -> Report:

@@ -10,7 +10,7 @@ from typing import Any
 from bese.data.building.corpus import Corpus, file_identity
 from bese.data.building.workspace import InterruptedRun
 from bese.data.reading.inputs import list_files
-from bese.data.reading.records import DEFAULT_FIELD, RecordError, find_field, record_text
+from bese.data.reading.records import FieldNames, RecordError, as_fields, column_of, record_text
 from bese.errors import BeseError, first_line
 from bese.text_files import refuse_lfs_file
 
@@ -41,20 +41,20 @@ class HubDataset(Corpus):
         subset: str | None,
         split: str,
         revision: str | None,
-        field: str | None,
+        field: FieldNames,
         val_documents: int,
     ) -> None:
         if val_documents < 1:
             raise BeseError(f"--val-documents is {val_documents}. Give 1 or more.")
         self._name, self._subset, self._split = name, subset, split
-        self._field, self._val_documents = field or DEFAULT_FIELD, val_documents
+        self._fields, self._val_documents = as_fields(field), val_documents
         self._revision, version, self._waits = None, None, 0
         if Path(name).is_dir():
             version, name = file_identity(list_files(name)), Path(name).resolve().name
         else:
             self._revision = self._commit(revision)
         self.description = " ".join(filter(None, (name, subset, f"({split})")))
-        self.identity = [self.description, version, self._revision, self._field, val_documents]
+        self.identity = [self.description, version, self._revision, self._fields, val_documents]
 
     def _wait_or_stop(self, error: Exception) -> None:
         """The libraries wait out a rate limit on a file, but not one on the Hub's API."""
@@ -93,16 +93,15 @@ class HubDataset(Corpus):
             self._name, self._subset, split=self._split, revision=self._revision, streaming=True
         )
         # Other columns may be costly to decode, as images are.
-        names = rows.column_names or []
-        if (column := find_field(names, self._field)) is not None:
-            rows = rows.select_columns([names[column]])
+        if names := rows.column_names:
+            rows = rows.select_columns([*{column_of(names, field) for field in self._fields}])
         return iter(rows.skip(start) if start else rows)
 
     def _documents(self, row: int) -> Iterator[tuple[str, int]]:
         while True:
             try:
                 for record in self._records(row):
-                    yield record_text(record, self._field), row + 1
+                    yield record_text(record, self._fields), row + 1
                     row, self._waits = row + 1, 0
                 return
             except RecordError as error:

@@ -25,7 +25,7 @@ from bese.data.building.screen import LeakIndex, Wording
 from bese.data.building.writer import ShardWriter
 from bese.data.manifest import MANIFEST_NAME, sealed_manifest, shards_fingerprint
 from bese.data.plain.encoder import PlainEncoder
-from bese.data.reading.records import record_text
+from bese.data.reading.records import FieldNames, as_fields, record_text
 from bese.data.tally import TextTally
 from bese.errors import BeseError, describe_error
 from bese.files import draft_folder
@@ -39,7 +39,8 @@ Document = tuple[bytes, np.ndarray]  # the normalised text, and its tokens with 
 DOCUMENTS_AT_ONCE = 256  # for each worker
 
 
-def read_texts(paths: Iterable[Path], field: str) -> Iterator[str]:
+def read_texts(paths: Iterable[Path], field: FieldNames) -> Iterator[str]:
+    fields = as_fields(field)
     for path in paths:
         if path.is_file():
             refuse_lfs_file(path)
@@ -51,7 +52,7 @@ def read_texts(paths: Iterable[Path], field: str) -> Iterator[str]:
                     yield decode_text(file.read())
                 for line in file:
                     if line.strip():
-                        yield record_text(json.loads(line), field)
+                        yield record_text(json.loads(line), fields)
                     count += 1
             except (ValueError, EOFError, OSError, RecursionError, zlib.error) as error:
                 raise BeseError(
@@ -204,7 +205,7 @@ def make_shards(script: Path, recipe_json: str) -> None:
     held.add_argument("--val", type=Path, nargs="+")
     held.add_argument("--val-first", type=int, metavar="N", help="hold out the first N of --train")
     held.add_argument("--val-share", type=float, default=0.01, help="or a share, evenly")
-    parser.add_argument("--field", default="text")
+    parser.add_argument("--field", action="append", help="repeat it to join several")
     parser.add_argument("--workers", type=int, help="default: one a core")
     parser.add_argument("--out", type=Path, required=True)
     flags = parser.parse_args()

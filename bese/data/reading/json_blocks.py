@@ -103,9 +103,10 @@ def _object_lines(block: bytes) -> list[int]:
 
 
 def read_json_blocks(
-    head: bytes, stream: io.BufferedReader, name: str, field: str, workers: int
+    head: bytes, stream: io.BufferedReader, name: str, fields: records.Fields, workers: int
 ) -> Iterator[str | bytes]:
     """The documents of `read_json_lines`, those of tidy blocks in UTF-8."""
-    tidy = TidyLines(stream, field, workers)
-    yield from (text for text, _ in tidy)
-    yield from read_json_lines(head, tidy.rest(), name, field, tidy.lines)
+    tidy = TidyLines(stream, fields[0], workers)
+    if len(fields) == 1:
+        yield from (text for text, _ in tidy)
+    yield from read_json_lines(head, tidy.rest(), name, fields, tidy.lines)

@@ -10,7 +10,15 @@ import orjson
 
 from bese.data.reading import records
 from bese.data.reading.inputs import ChunkReader, as_text
-from bese.data.reading.records import RecordError, find_field, record_text
+from bese.data.reading.records import (
+    CHAT_FIELD,
+    DEFAULT_FIELD,
+    Fields,
+    RecordError,
+    find_field,
+    is_chat,
+    record_text,
+)
 from bese.errors import BeseError
 
 _CHUNK = 1 << 16
@@ -116,6 +124,8 @@ def _wrapped(record: object, field: str) -> list[object]:
     """The records in an export such as {"data": [{"text": ...}, ...]}; none for other values."""
     if not isinstance(record, dict) or find_field(list(record), field) is not None:
         return []
+    if field == DEFAULT_FIELD and is_chat(record.get(CHAT_FIELD)):
+        return []
     lists = [
         value
         for value in record.values()
@@ -131,15 +141,17 @@ def _escapes_of(field: str) -> re.Pattern[bytes]:
 
 
 def read_json_lines(
-    head: bytes, stream: io.BufferedReader, name: str, field: str, done: int = 0
+    head: bytes, stream: io.BufferedReader, name: str, fields: Fields, done: int = 0
 ) -> Iterator[str]:
-    """orjson takes the tidy lines. From the first other one on, `read_json` reads or explains.
+    """orjson takes tidy lines for one field. From any other on, `read_json` reads or explains.
 
     `done` lines of the file have been read already.
     """
+    field, line = fields[0], b""
     key, begun = json.dumps(field, ensure_ascii=False).encode(errors="replace"), done > 0
     respelt = _escapes_of(field)
-    while line := stream.readline(min(LONGEST_TIDY_LINE, records.MAX_DOCUMENT_BYTES)):
+    longest = min(LONGEST_TIDY_LINE, records.MAX_DOCUMENT_BYTES)
+    while len(fields) == 1 and (line := stream.readline(longest)):
         if begun and line in (b"\n", b"\r\n"):
             done += 1
             continue
@@ -154,11 +166,16 @@ def read_json_lines(
         done, begun = done + 1, True
         yield text
     rest = io.BufferedReader(ChunkReader(chain([line], iter(lambda: stream.read(1 << 20), b""))))
-    yield from read_json(as_text(head, rest), name, field, lines=True, lines_before=done)
+    yield from read_json(as_text(head, rest), name, fields, lines=True, lines_before=done)
 
 
 def read_json(
-    stream: io.TextIOWrapper, name: str, field: str, *, lines: bool = False, lines_before: int = 0
+    stream: io.TextIOWrapper,
+    name: str,
+    fields: Fields,
+    *,
+    lines: bool = False,
+    lines_before: int = 0,
 ) -> Iterator[str]:
     """With `lines`, each top-level object is a record, and never a wrapper of records."""
     values, item = JsonValues(stream, lines_before), ""
@@ -166,19 +183,19 @@ def read_json(
         if not lines_before and values.skip("["):
             for number, record in enumerate(_array(values), 1):
                 item = f", record {number}"
-                yield record_text(record, field)
+                yield record_text(record, fields)
                 item = ""
             return
         while values.peek():
             record = values.value()
-            inner = [] if lines else _wrapped(record, field)
+            inner = [] if lines else _wrapped(record, fields[0])
             if not inner:
-                yield record_text(record, field)
+                yield record_text(record, fields)
             elif values.peek():
-                raise records.missing_field(record, field)  # type: ignore[arg-type]
+                raise records.missing_field(record, fields[0])  # type: ignore[arg-type]
             for number, record in enumerate(inner, 1):
                 item = f", record {number}"
-                yield record_text(record, field)
+                yield record_text(record, fields)
             lines = True
     except RecordError as error:
         raise BeseError(f"{name}, line {values.line()}{item}: {error}") from None

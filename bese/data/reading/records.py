@@ -1,13 +1,19 @@
-"""What every format shares: finding the text field of a record, and checking a document."""
+"""What every format shares: finding the text in a record, and checking a document."""
 
+import json
 import logging
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from typing import Any
 
 from bese.errors import BeseError
 
 MAX_DOCUMENT_BYTES = 128_000_000
 DEFAULT_FIELD = "text"
+CHAT_FIELD = "messages"  # read in its place where a record has no such field
+
+FieldNames = str | Sequence[str] | None  # as a caller gives them
+Fields = tuple[str, ...]
 
 _KINDS = {type(None): "null", bool: "true or false", list: "a list", dict: "an object"}
 
@@ -55,6 +61,17 @@ def check_document(text: str) -> str:
     return text
 
 
+def as_fields(field: FieldNames) -> Fields:
+    names = [field] if isinstance(field, str) else field or [DEFAULT_FIELD]
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        raise BeseError(f"field is {field!r:.60}. Give a field's name, or a list of names.")
+    return tuple(names)
+
+
+def join_fields(texts: Iterable[str]) -> str:
+    return "\n".join(filter(None, texts))
+
+
 def _plain(name: str) -> str:
     return name.replace("\ufeff", "").strip().casefold()
 
@@ -76,29 +93,58 @@ def missing_field(names: Iterable[str], field: str) -> RecordError:
     )
 
 
-def record_text(record: object, field: str) -> str:
-    """The document in a record: a string itself, or its field, where `a.b` is `b` inside `a`."""
-    value = record
+def column_of(names: Sequence[str], field: str) -> str:
+    """The one of `names` that holds `field`, where `a.b` is `b` inside `a`."""
+    for wanted in (field, field.partition(".")[0], *[CHAT_FIELD] * (field == DEFAULT_FIELD)):
+        if (place := find_field(names, wanted)) is not None:
+            return names[place]
+    raise missing_field(names, field)
+
+
+def record_text(record: object, fields: Fields) -> str:
+    """The document in a record: a string itself, or its fields in the order given."""
     if isinstance(record, dict):
-        value = record[field] if field in record else _nested(record, field)
+        return check_document(join_fields(_field_text(record, field) for field in fields))
+    return check_document(_text(record, "the record"))
+
+
+def _field_text(record: dict[str, Any], field: str) -> str:
+    name = field if field in record else column_of(list(record), field)
+    value, inner = record[name], field.partition(".")[2]
+    if inner and _plain(name) != _plain(field):
+        if not isinstance(value, dict):
+            raise missing_field(record, field)
+        return _field_text(value, inner)
+    if is_chat(value):
+        return join_fields(_turn(message, number) for number, message in enumerate(value, 1))
+    if field == DEFAULT_FIELD and _plain(name) == CHAT_FIELD:
+        raise missing_field(record, field)
+    return _text(value, f"the field {field!r}")
+
+
+def is_chat(value: Any) -> bool:
+    messages = value if isinstance(value, list) else []
+    return any(isinstance(each, dict) and {"role", "content"} <= each.keys() for each in messages)
+
+
+def _turn(message: Any, number: int) -> str:
+    """`role: content`. Content may come in parts, and calls of tools follow it as JSON."""
+    if not isinstance(message, dict):
+        raise RecordError(f"message {number} has no role and content. Mend or remove it.")
+    content, calls = message.get("content"), message.get("tool_calls")
+    parts = content if isinstance(content, list) else [] if calls and not content else [content]
+    parts = [part.get("text", part) if isinstance(part, dict) else part for part in parts]
+    parts += [json.dumps(calls, ensure_ascii=False, default=str)] if calls else []
+    text = join_fields(_text(part, f"the content of message {number}") for part in parts)
+    return f"{_text(message.get('role'), f'the role of message {number}')}: {text}"
+
+
+def _text(value: object, subject: str) -> str:
     if isinstance(value, str):
-        return check_document(value)
+        return value
     if isinstance(value, RecordError):
         raise value
     kind = "binary data" if isinstance(value, bytes) else _KINDS.get(type(value), repr(value)[:40])
-    subject = f"the field {field!r}" if isinstance(record, dict) else "the record"
     raise RecordError(
         f"{subject} is {kind}, not text. Mend or remove the record, or name another --field."
     )
-
-
-def _nested(record: dict[str, object], field: str) -> object:
-    names = list(record)
-    if (place := find_field(names, field)) is not None:
-        return record[names[place]]
-    outer, _, inner = field.partition(".")
-    if inner and (place := find_field(names, outer)) is not None:
-        value = record[names[place]]
-        if isinstance(value, dict):
-            return _nested(value, inner)
-    raise missing_field(names, field)

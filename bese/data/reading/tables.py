@@ -1,4 +1,4 @@
-"""Documents from one column of a CSV, TSV or Parquet table."""
+"""Documents from the columns of a CSV, TSV or Parquet table."""
 
 import csv
 import re
@@ -9,9 +9,12 @@ from typing import IO, Any, TextIO
 
 from bese.data.reading import records
 from bese.data.reading.records import (
+    Fields,
     RecordError,
     check_document,
+    column_of,
     find_field,
+    join_fields,
     missing_field,
     record_text,
 )
@@ -46,7 +49,7 @@ class _Header:
     line: int
     delimiter: str
     names: list[str]  # up to the last named column
-    column: int
+    columns: list[int]
 
     @property
     def width(self) -> int:
@@ -71,39 +74,45 @@ def _is_data(cells: list[str], above: list[list[str]]) -> bool:
     return as_wide[-2:] == [True, True] or (as_wide[-1:] == [True] and numeric)
 
 
-def _find_header(top: list[str], name: str, field: str, usual: str) -> _Header:
+def _find_header(top: list[str], name: str, fields: Fields, usual: str) -> _Header:
+    lacking = None  # the first line with only some of the fields, its cells, and one that it lacks
     for place, line in enumerate(top):
         for delimiter in usual + _DELIMITERS:
             cells = _cells(line, delimiter)
             try:
-                column = find_field(cells, field)
+                found = [find_field(cells, field) for field in fields]
             except RecordError as error:
                 raise BeseError(f"{name}, line {place + 1}: {error}") from None
             above = [_cells(text, delimiter) for text in top[max(0, place - 2) : place]]
-            if column is not None and not _is_data(cells, above):
+            columns = [column for column in found if column is not None]
+            if columns and not _is_data(cells, above):
+                if None in found:
+                    lacking = lacking or (place, cells, fields[found.index(None)])
+                    continue
                 if any(text.strip(f" \t\r\n{delimiter}") for text in top[:place]):
                     records.note(f"{name}, line {place + 1}: the header; above it is a title.")
-                while len(cells) > column + 1 and not cells[-1].strip():
+                while len(cells) > max(columns) + 1 and not cells[-1].strip():
                     cells.pop()
-                return _Header(place + 1, delimiter, cells, column)
+                return _Header(place + 1, delimiter, cells, columns)
     place = next(place for place, line in enumerate(top) if line.strip())
     names = max((_cells(top[place], delimiter) for delimiter in _DELIMITERS), key=len)
+    place, names, field = lacking or (place, names, fields[0])
     raise BeseError(f"{name}, line {place + 1}: {missing_field(names, field)}")
 
 
-def _cell(row: list[str], header: _Header) -> str | None:
-    """The text in a row, or None if the row is blank."""
+def _texts(row: list[str], header: _Header) -> list[str]:
+    """The cells that hold a row's text. A blank row has none."""
     if not _filled(row) and (header.width > 1 or row != [""]):
-        return None
+        return []
     if len(row) < header.width or _filled(row[header.width :]):
         raise RecordError(
             f"the row has {len(row)} cell{'s' * (len(row) > 1)} and the header names "
             f"{header.width}. Fill the row, or put quotes round text with {header.delimiter!r}."
         )
-    return row[header.column]
+    return [row[column] for column in header.columns]
 
 
-def read_delimited(stream: TextIO, name: str, field: str, usual: str) -> Iterator[str]:
+def read_delimited(stream: TextIO, name: str, fields: Fields, usual: str) -> Iterator[str]:
     """`usual` is the delimiter that the file's name suggests. The header has the last word."""
     csv.field_size_limit(max(csv.field_size_limit(), records.MAX_DOCUMENT_BYTES))
     line, told = 1, set()
@@ -122,7 +131,7 @@ def read_delimited(stream: TextIO, name: str, field: str, usual: str) -> Iterato
         else:
             return
         top += islice(lines, _HEADER_WITHIN)
-        header = _find_header(top, name, field, usual)
+        header = _find_header(top, name, fields, usual)
         # Spreadsheets keep LF inside cells. CRLF everywhere means that the file was converted.
         converted = all(text.endswith("\r\n") for text in top[:-1])
         rows = csv.reader(
@@ -135,17 +144,18 @@ def read_delimited(stream: TextIO, name: str, field: str, usual: str) -> Iterato
         for row in rows:
             if header.is_repeated_in(row):
                 tell_once("a row that repeats the header is skipped")
-            elif (cell := _cell(row, header)) is not None:
-                converted = converted and cell.count("\n") == cell.count("\r\n")
-                if converted and "\r\n" in cell:
-                    cell = cell.replace("\r\n", "\n")
+            elif cells := _texts(row, header):
+                converted = converted and all(c.count("\n") == c.count("\r\n") for c in cells)
+                text = join_fields(cells)
+                if converted and "\r\n" in text:
+                    text = text.replace("\r\n", "\n")
                     tell_once("CRLF inside cells is read as LF")
-                if not cell:
+                if not text:
                     tell_once("an empty cell is read as an empty document")
-                if header.delimiter == "\t" and "\t" in cell and "\n" in cell:
+                if header.delimiter == "\t" and any("\t" in c and "\n" in c for c in cells):
                     # Many programs write TSV with no quoting, where a quote is only text.
                     tell_once("lines with tabs between quotes are read as one cell, not as rows")
-                yield check_document(cell)
+                yield check_document(text)
             line = header.line + 1 + rows.line_num
     except csv.Error as error:
         if "field limit" in str(error):
@@ -158,7 +168,7 @@ def read_delimited(stream: TextIO, name: str, field: str, usual: str) -> Iterato
         raise BeseError(f"{name}, line {line}: {error}") from None
 
 
-def read_parquet(file: IO[bytes], name: str, field: str) -> Iterator[str]:
+def read_parquet(file: IO[bytes], name: str, fields: Fields) -> Iterator[str]:
     import pyarrow
     import pyarrow.parquet
 
@@ -167,16 +177,11 @@ def read_parquet(file: IO[bytes], name: str, field: str) -> Iterator[str]:
         table = pyarrow.parquet.ParquetFile(
             file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
         )
-        names = table.schema_arrow.names
-        column = find_field(names, field)
-        if column is None:
-            column = find_field(names, field.partition(".")[0])
-        if column is None:
-            raise missing_field(names, field)
-        for batch in table.iter_batches(256, columns=[names[column]], use_threads=False):
-            for value in batch.column(0):
+        names = list(dict.fromkeys(column_of(table.schema_arrow.names, each) for each in fields))
+        for batch in table.iter_batches(256, columns=names, use_threads=False):
+            for values in zip(*map(batch.column, names), strict=True):
                 row += 1
-                yield record_text({names[column]: _python_value(value)}, field)
+                yield record_text(dict(zip(names, map(_python_value, values), strict=True)), fields)
     except RecordError as error:
         raise BeseError(f"{name}{f', row {row}' if row else ''}: {error}") from None
     except (pyarrow.ArrowException, OSError) as error:
