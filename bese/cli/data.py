@@ -11,7 +11,7 @@ import typer
 from typer import Option
 
 import bese
-from bese.cli.shared import DEFAULT_TOKENIZER, Field, TokenizerName, Workers
+from bese.cli.shared import DEFAULT_TOKENIZER, Field, TokenizerName, Workers, counted
 from bese.columns import plain_table
 from bese.errors import BeseError
 
@@ -24,7 +24,7 @@ Out = Annotated[Path, Option(metavar="DIR", help="The folder for the shards and 
 Normalize = Annotated[
     str, Option(metavar="none|challenge", help="challenge: the text that the leaderboard scores.")
 ]
-LeakCheck = Annotated[bool, Option(help="Leave validation documents out of training.")]
+LeakCheck = Annotated[bool, Option(help="Leave validation text out of training.")]
 QualityFilter = Annotated[
     bool, Option("--quality-filter", help="Leave short or repetitive documents out of training.")
 ]
@@ -46,7 +46,8 @@ def prepare(
         list[str] | None, Option(metavar="INPUT...", help="Validation text, never filtered.")
     ] = None,
     val_share: Annotated[
-        float | None, Option(metavar="X", help="Without --val, hold out this share (0.01).")
+        float | None,
+        Option(metavar="X", help="Without --val, hold out this share of the bytes (0.01)."),
     ] = None,
     field: Field = None,
     normalize: Normalize = "none",
@@ -219,6 +220,12 @@ def _print_report(report: "Report", out: Path) -> None:
     lines = [plain_table(rows, least=(10, 10, 15, 15))]
     if report.leaked is None:
         lines.append("leak check: not run")
+    elif report.passages:
+        whole, cut = counted(report.leaked, "whole document"), counted(report.passages, "passage")
+        lines.append(
+            f"leak check: {report.leaked + report.passages:,} left out of training: {whole}, and "
+            f"{cut} with {report.passage_bytes:,} bytes from inside others"
+        )
     else:
         lines.append(f"leak check: {report.leaked:,} left out of training")
     if report.low_quality is not None:

@@ -151,6 +151,7 @@ def open_shards(folder: Path, tokenizer_path: Path | None, need_train: bool = Tr
             "easy_to_hard": manifest["train"].get("order") == "easy-to-hard",
             "train_tokens": sum(shard.count for shard in train),
             "shard_tokens": min(full, default=max(OFFICIAL_SHARD_TOKENS, *sizes)),
+            "prepare_version": manifest.get("prepare_version", 1),
         },
     )
 

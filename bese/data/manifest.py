@@ -13,6 +13,8 @@ from bese.text_files import conforms, read_json_object, refuse_lfs_pointer
 MANIFEST_NAME = "manifest.json"
 MANIFEST_FORMAT = "bese-shards"
 MANIFEST_VERSION = 1
+# Version 1 held out a share of the documents, and its leak check knew only whole documents.
+PREPARE_VERSION = 2
 UNFINISHED_NAME = ".unfinished"
 SPLIT_FORM = {"shards": [{"name": str, "tokens": int, "documents": int}]}
 MANIFEST_FORM = {

@@ -32,7 +32,7 @@ def prepare(
     overwrite: bool = False,
     progress: bool = False,
 ) -> Report:
-    """Write shards and their manifest to `out`. With no `val`, hold out `val_share` of `train`.
+    """Write shards and their manifest to `out`. With no `val`, hold out `val_share` of the bytes.
 
     The same call again resumes a run that was cut off, and leaves a finished one as it is. Other
     data in `out` is replaced only with `overwrite`, and only once the new data is complete.

@@ -72,6 +72,8 @@ class Report:
     normalization: str
     lossless: bool
     outcome: str  # "made", "resumed", or "unchanged" if the folder was already complete
+    passages: int | None = None  # of validation text, cut out of other training documents
+    passage_bytes: int | None = None
 
     @classmethod
     def of(cls, manifest: dict[str, Any], outcome: str) -> "Report":
@@ -87,4 +89,6 @@ class Report:
             manifest["normalization"],
             manifest["val"]["lossless"],
             outcome,
+            manifest["train"].get("passages"),
+            manifest["train"].get("passage_bytes"),
         )

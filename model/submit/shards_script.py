@@ -38,6 +38,7 @@ USUAL_PREPARATION = {
     "easy_to_hard": False,
     "train_tokens": 80 * OFFICIAL_SHARD_TOKENS,
     "shard_tokens": OFFICIAL_SHARD_TOKENS,
+    "prepare_version": 1,
 }
 
 
@@ -61,7 +62,7 @@ def shards_script(result: RunResult, tokenizer: Tokenizer, log: str = "") -> str
         "lossless": tokenizer.lossless,
         "bos_id": int(tokenizer.bos_id),
         "normalization": result.normalization,
-        **(result.preparation or USUAL_PREPARATION),
+        **USUAL_PREPARATION | result.preparation,
         "val_text_id": result.val_text_id,
         "fingerprint": min(logged_values(log, "shards_sha256"), default=result.data_fingerprint),
         "classes": character_classes(),

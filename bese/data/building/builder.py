@@ -3,7 +3,7 @@
 import hashlib
 from base64 import b64encode
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -12,13 +12,22 @@ import numpy as np
 
 import bese
 from bese.data.building.corpus import Corpus
+from bese.data.building.leaks import LeakIndex
 from bese.data.building.ordering import INDEX_ROW, write_sorted
-from bese.data.building.screen import LeakIndex, Wording
+from bese.data.building.screen import (
+    KEPT,
+    LEAKED,
+    LOW_QUALITY,
+    PASSAGES,
+    Judged,
+    Screen,
+    count_left_out,
+)
 from bese.data.building.workspace import Workspace, open_workspace
 from bese.data.building.writer import ShardWriter
 from bese.data.dataset import open_dataset
 from bese.data.encode import DocumentEncoder, batched
-from bese.data.manifest import read_manifest
+from bese.data.manifest import PREPARE_VERSION, read_manifest
 from bese.data.normalize import batch_normalizer
 from bese.data.reading.records import note
 from bese.data.settings import Handling, Learn, Report, ShardSettings
@@ -29,16 +38,13 @@ from bese.progress import ShowProgress, progress_bar
 from bese.tokenizers.contract import Tokenizer
 from bese.tokenizers.texts import Text, to_utf8
 
-KEPT, LEAKED, LOW_QUALITY = "kept", "leaked", "low_quality"
-
 
 @dataclass
 class Batch:
     """Documents as a worker hands them back."""
 
     position: int  # in the corpus, after the batch
-    verdicts: list[str]  # on each document read; the other fields are of those kept
-    texts: list[bytes]
+    judged: list[Judged]  # all that was read; the other fields are of what is kept
     tokens: np.ndarray
     starts: np.ndarray
     rows: np.ndarray  # of INDEX_ROW
@@ -46,8 +52,8 @@ class Batch:
 
     def cut(self, count: int) -> None:
         """Forget the kept documents after the first `count`, and all that was read after them."""
-        kept = [place for place, verdict in enumerate(self.verdicts) if verdict == KEPT]
-        self.verdicts = self.verdicts[: kept[count]]
+        kept = [place for place, each in enumerate(self.judged) if each.verdict == KEPT]
+        self.judged = self.judged[: kept[count]]
         self.tokens = self.tokens[: self.starts[count]]
         self.starts, self.rows = self.starts[:count], self.rows[:count]
 
@@ -62,21 +68,14 @@ class ShardBuilder:
 
     def __post_init__(self) -> None:
         self.normalization = "none" if self.corpus.normalized else self.settings.normalization
-        self.leaks = LeakIndex()
+        checks = self.settings.leak_check, self.settings.quality_filter, self.settings.easy_to_hard
+        self.screen = Screen(LeakIndex(), batch_normalizer(self.normalization), *checks)
         self.resumed = False
         self.corpus.workers = self.workers
 
-    def judge(self, text: bytes) -> tuple[str, float]:
-        """The verdict on a training document, and its difficulty if the order needs that."""
-        settings = self.settings
-        if settings.leak_check and text in self.leaks:
-            return LEAKED, 0
-        if not (settings.quality_filter or settings.easy_to_hard):
-            return KEPT, 0
-        wording = Wording(text.decode())
-        if settings.quality_filter and wording.is_low_quality():
-            return LOW_QUALITY, 0
-        return KEPT, wording.difficulty() if settings.easy_to_hard else 0
+    def _remember(self, validation_text: bytes) -> None:
+        if self.corpus.has_training and self.settings.leak_check:
+            self.screen.leaks.add(validation_text)
 
     def learn(self, wish: Learn) -> Tokenizer:
         """Learn from documents that training would keep. A resumed run finds the result on disk."""
@@ -91,13 +90,14 @@ class ShardBuilder:
         return tokenizer
 
     def _learnable(self) -> Iterator[bytes]:
-        normalize = batch_normalizer(self.normalization)
+        """Without validation text, even where training is to keep it."""
+        screen = replace(self.screen, leak_check=True)
         for raw in self.corpus.validation(self.space.folder):
-            self.leaks.add(*normalize([to_utf8(raw)]))
-        for raw, _ in self.corpus.training(0):
-            (text,) = normalize([to_utf8(raw)])
-            if text not in self.leaks and self.judge(text)[0] == KEPT:
-                yield text
+            screen.leaks.add(*screen.normalize([to_utf8(raw)]))
+        screen.leaks.seal()
+        for batch, _ in batched(self.corpus.training(0)):
+            judged = screen.judge(batch, screen.normalize(batch))
+            yield from (each.text for each in judged if each.verdict == KEPT)
 
     def batches(
         self, tokenizer: Tokenizer, documents: Iterable[tuple[Text, int]], training: bool
@@ -107,18 +107,18 @@ class ShardBuilder:
         def work(item: tuple[list[bytes], int]) -> Batch:
             raw, position = item
             texts = encoder.normalize(raw)
-            judged = [self.judge(text) if training else (KEPT, 0) for text in texts]
-            verdicts = [verdict for verdict, _ in judged]
-            kept = [place for place, verdict in enumerate(verdicts) if verdict == KEPT]
-            raw, texts = [raw[place] for place in kept], [texts[place] for place in kept]
+            unfiltered = (Judged(KEPT, *pair) for pair in zip(raw, texts, strict=True))
+            judged = list(self.screen.judge(raw, texts) if training else unfiltered)
+            kept = [each for each in judged if each.verdict == KEPT]
+            raw, texts = [each.raw for each in kept], [each.text for each in kept]
             tokens = encoder.encode(raw, texts)
             starts = np.flatnonzero(tokens == tokenizer.bos_id)
             rows = np.zeros(len(texts), INDEX_ROW)
             rows["tokens"] = np.diff(starts, append=len(tokens))
             rows["bytes"] = [len(text) for text in texts]
-            rows["difficulty"] = [judged[place][1] for place in kept]
+            rows["difficulty"] = [each.difficulty for each in kept]
             lossless = training or encoder.restores(tokens, texts)
-            return Batch(position, verdicts, texts, tokens, starts, rows, lossless)
+            return Batch(position, judged, tokens, starts, rows, lossless)
 
         return map_in_order(
             work, batched(documents), self.workers, lambda item: sum(map(len, item[0]))
@@ -132,9 +132,9 @@ class ShardBuilder:
         for batch in self.batches(tokenizer, documents, training=False):
             writer.write(batch.tokens, batch.starts, batch.rows["bytes"])
             lossless = lossless and batch.lossless
-            for text in batch.texts:
-                tally.add(text)
-                self.leaks.add(text)
+            for each in batch.judged:
+                tally.add(each.text)
+                self._remember(each.text)
             self.show("validation", None, _written(writer))
         if not writer.total("bytes"):
             raise BeseError(
@@ -155,8 +155,9 @@ class ShardBuilder:
         if state and self._resume_index(index, state) and writer.resume(state["shards"]):
             self.resumed = True
         else:
-            state = {"position": 0, "full": False, LEAKED: 0, LOW_QUALITY: 0}
+            state = {"position": 0, "full": False, **self.screen.counts()}
             index.write_bytes(b"")
+        self.screen.leaks.seal()
         limit = settings.train_tokens
         wanted = self.corpus.has_training and not state["full"]
         documents = self.corpus.training(state["position"]) if wanted else ()
@@ -168,8 +169,7 @@ class ShardBuilder:
             if settings.easy_to_hard:
                 with index.open("ab") as file:
                     file.write(batch.rows.tobytes())
-            for verdict in (LEAKED, LOW_QUALITY):
-                state[verdict] += batch.verdicts.count(verdict)
+            count_left_out(state, batch.judged)
             self.space.save(state | {"position": batch.position, "shards": writer.entries})
             shares = [self.corpus.share_read(), writer.total("tokens") / limit if limit else None]
             self.show("training", max(filter(None, shares), default=None), _written(writer))
@@ -184,8 +184,7 @@ class ShardBuilder:
             write_sorted(rows, unsorted, settings.shard_tokens, writer, self.show)
         return {
             "order": "easy-to-hard" if settings.easy_to_hard else "source",
-            LEAKED: state[LEAKED] if settings.leak_check else None,
-            LOW_QUALITY: state[LOW_QUALITY] if settings.quality_filter else None,
+            **{key: state[key] for key in self.screen.counts()},
             **writer.close(),
         }
 
@@ -203,8 +202,8 @@ class ShardBuilder:
             cause = "The first is longer than --train-tokens; raise that"
         elif state[LOW_QUALITY]:
             cause = f"{state[LOW_QUALITY]:,} failed the quality filter; drop --quality-filter"
-        elif state[LEAKED]:
-            cause = f"The leak check found {state[LEAKED]:,} in validation; train on other text"
+        elif leaks := (state[LEAKED] or 0) + (state[PASSAGES] or 0):
+            cause = f"The leak check found {leaks:,} in validation; train on other text"
         else:
             cause = "Name more text"
         return BeseError(f"no documents are left to train on ({self.corpus.description}). {cause}.")
@@ -249,7 +248,9 @@ def build_shards(
     workers = worker_count(handling.workers)
     blob = b"" if isinstance(tokenizer, Learn) else tokenizer.to_bytes()
     wish = asdict(tokenizer) if isinstance(tokenizer, Learn) else hashlib.sha256(blob).hexdigest()
-    request = [corpus.identity, asdict(settings), wish] if corpus.identity else None
+    request = (
+        [corpus.identity, asdict(settings), wish, PREPARE_VERSION] if corpus.identity else None
+    )
     with (
         open_workspace(out, request, overwrite=handling.overwrite, tokenizer=blob) as space,
         progress_bar(handling.progress) as show,
@@ -264,6 +265,7 @@ def build_shards(
         if check_validation:
             check_validation(val, entry["sha256"])
         manifest = {
+            "prepare_version": PREPARE_VERSION,
             "source": corpus.description,
             "normalization": settings.normalization,
             "val": val,

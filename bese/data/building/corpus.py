@@ -3,15 +3,15 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from fractions import Fraction
 from itertools import islice
 from pathlib import Path
 
+from bese.data.building.holdout import HoldOut
 from bese.data.documents import read_files, read_in_threads
 from bese.data.reading.inputs import STDIN, display_name
-from bese.data.reading.records import DEFAULT_FIELD
+from bese.data.reading.records import DEFAULT_FIELD, FieldNames, as_fields
 from bese.errors import BeseError
-from bese.tokenizers.texts import Text
+from bese.tokenizers.texts import Text, to_utf8
 
 
 class Corpus(ABC):
@@ -50,16 +50,11 @@ def file_identity(files: Sequence[Path]) -> list[tuple[str, int, int]] | None:
     return [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
 
 
-def is_held_out(index: int, share: Fraction) -> bool:
-    held, among = share.as_integer_ratio()
-    return index * held % among < held
-
-
 class FileCorpus(Corpus):
-    """Without validation files, `val_share` of the documents is held out at even steps."""
+    """Without validation files, `val_share` of the bytes is held out."""
 
     def __init__(
-        self, train: Sequence[Path], val: Sequence[Path], field: str | None, val_share: float
+        self, train: Sequence[Path], val: Sequence[Path], field: FieldNames, val_share: float
     ) -> None:
         if not train and not val:
             raise BeseError("no documents. Name some files with --train.")
@@ -68,24 +63,25 @@ class FileCorpus(Corpus):
         if not 0 < val_share < 1:
             raise BeseError(f"--val-share is {val_share}. Give a share between 0 and 1.")
         self._train, self._val, self._field = train, val, field
-        self._share = Fraction(0) if val else Fraction(str(val_share))
+        self._share = 0 if val else val_share
+        self._hold_out: HoldOut | None = None
         self._size = sum(path.stat().st_size for path in train if path.is_file())
         self._read = 0
         self._copy: Path | None = None
         self.has_training = bool(train)
         self.description = f"train: {_names(train) or 'none'}; val: " + (
-            _names(val) or f"{100 * val_share:g}% of its documents"
+            _names(val) or f"{100 * val_share:g}% of its bytes"
         )
         files = file_identity([*train, *val])
-        self.identity = files and [files, len(train), field, str(self._share)]
+        self.identity = files and [files, len(train), field and as_fields(field), self._share]
 
     def _advance(self, size: int) -> None:
         self._read += size
 
-    def _documents(self) -> Iterator[Text]:
+    def _documents(self) -> Iterator[bytes]:
         self._read = 0
         files, field = ([self._copy], None) if self._copy else (self._train, self._field)
-        return read_in_threads(files, field, self.workers, self._advance)
+        return map(to_utf8, read_in_threads(files, field, self.workers, self._advance))
 
     def validation(self, scratch: Path) -> Iterator[Text]:
         if self._val:
@@ -93,18 +89,13 @@ class FileCorpus(Corpus):
             return
         if not self.identity and not self._copy:
             self._keep_copy(scratch / "input.jsonl")
-        count = 0
-        for count, text in enumerate(self._documents(), 1):
-            if is_held_out(count - 1, self._share):
-                yield text
-        if count == 1:
-            raise BeseError(
-                f"{_names(self._train)} is a single document, so none can be held out. "
-                "Name validation text with --val."
-            )
+        self._hold_out = self._hold_out or HoldOut(map(len, self._documents()), self._share)
+        for index, text in enumerate(self._documents()):
+            if held := self._hold_out.split(index, text)[1]:
+                yield held
 
     def _keep_copy(self, path: Path) -> None:
-        """Holding out takes two passes, and a pipe allows only one."""
+        """Holding out takes three passes, and a pipe allows only one."""
         with path.open("w", encoding="utf-8") as file:
             for text in read_files(self._train, self._field):
                 file.write(json.dumps({DEFAULT_FIELD: text}, ensure_ascii=False) + "\n")
@@ -112,8 +103,9 @@ class FileCorpus(Corpus):
 
     def training(self, position: int) -> Iterator[tuple[Text, int]]:
         for index, text in islice(enumerate(self._documents()), position, None):
-            if not is_held_out(index, self._share):
-                yield text, index + 1
+            kept = self._hold_out.split(index, text)[0] if self._hold_out else text
+            if kept is not None:
+                yield kept, index + 1
 
     def share_read(self) -> float | None:
         return min(1, self._read / self._size) if self._size else None

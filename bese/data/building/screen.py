@@ -1,50 +1,73 @@
 """Judging training documents: leaks from validation, quality, and difficulty."""
 
-import hashlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from bese.data.building.leaks import LeakIndex
 
 MIN_WORDS = 50
 MIN_DISTINCT_SHARE = 0.25
 
-_OPENING = 48
-_SLICE = 1 << 20
+# Verdicts. All but the first are keys of the manifest, as the bytes of the passages are.
+KEPT, LEAKED, PASSAGES, LOW_QUALITY = "kept", "leaked", "passages", "low_quality"
+PASSAGE_BYTES = "passage_bytes"
 
 
-def _squeezed(text: str) -> str:
-    return "".join(text.casefold().split())
+class Judged(NamedTuple):
+    """A document, or a part of one that had a passage cut out."""
+
+    verdict: str
+    raw: bytes
+    text: bytes  # normalised
+    difficulty: float = 0  # only if the order needs it
 
 
-def _opening(document: bytes) -> int:
-    end = 2 * _OPENING
-    while True:
-        start = _squeezed(document[:end].decode(errors="ignore"))  # a character may be cut
-        if len(start) >= _OPENING or end >= len(document):
-            return hash(start[:_OPENING])
-        end *= 4
+@dataclass
+class Screen:
+    leaks: LeakIndex
+    normalize: Callable[[Sequence[bytes]], list[bytes]]
+    leak_check: bool
+    quality_filter: bool
+    easy_to_hard: bool
+    cuts_passages: bool = True  # not so for the shards of prepare's version 1
+
+    def judge(self, raw: Sequence[bytes], texts: Sequence[bytes]) -> Iterator[Judged]:
+        """`texts` are `raw`, normalised. What lies either side of a passage is a document."""
+        split = self.leaks.split(texts) if self.leak_check and self.cuts_passages else {}
+        for place, text in enumerate(texts):
+            if place not in split or text in self.leaks:
+                yield self._whole(raw[place], text)
+                continue
+            for number, part in enumerate(split[place]):
+                if number % 2:
+                    yield Judged(PASSAGES, part, part)
+                elif part.strip():
+                    yield self._whole(part, *self.normalize([part]))
+
+    def _whole(self, raw: bytes, text: bytes) -> Judged:
+        if self.leak_check and text in self.leaks:
+            return Judged(LEAKED, raw, text)
+        if not (self.quality_filter or self.easy_to_hard):
+            return Judged(KEPT, raw, text)
+        wording = Wording(text.decode())
+        if self.quality_filter and wording.is_low_quality():
+            return Judged(LOW_QUALITY, raw, text)
+        return Judged(KEPT, raw, text, wording.difficulty() if self.easy_to_hard else 0)
+
+    def counts(self) -> dict[str, int | None]:
+        """For the manifest, before any document: 0, or None for what is not looked for."""
+        counted = dict.fromkeys((LEAKED, PASSAGES, PASSAGE_BYTES), self.leak_check)
+        counted[LOW_QUALITY] = self.quality_filter
+        return {key: 0 if wanted else None for key, wanted in counted.items()}
 
 
-def _digest(document: bytes) -> bytes:
-    text, digest = document.decode(), hashlib.sha256()
-    for start in range(0, len(text), _SLICE):
-        digest.update(_squeezed(text[start : start + _SLICE]).encode())
-    return digest.digest()[:16]
-
-
-class LeakIndex:
-    """A set of documents, in UTF-8, in which case and white space do not count.
-
-    Few training documents open as a validation document does, so few are read to their end.
-    """
-
-    def __init__(self) -> None:
-        self._openings: set[int] = set()
-        self._digests: set[bytes] = set()
-
-    def add(self, text: bytes) -> None:
-        self._openings.add(_opening(text))
-        self._digests.add(_digest(text))
-
-    def __contains__(self, text: bytes) -> bool:
-        return _opening(text) in self._openings and _digest(text) in self._digests
+def count_left_out(counts: dict[str, Any], judged: Iterable[Judged]) -> None:
+    for each in judged:
+        if each.verdict != KEPT:
+            counts[each.verdict] += 1
+        if each.verdict == PASSAGES:
+            counts[PASSAGE_BYTES] += len(each.text)
 
 
 class Wording:

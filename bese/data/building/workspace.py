@@ -70,8 +70,9 @@ class Workspace:
         if taken and not overwrite:
             if not self.request or ours != self.request or taken[0].name != MANIFEST_NAME:
                 raise BeseError(
-                    f"{self.out} already holds {taken[0].name}, from other inputs or settings. "
-                    "Choose another --out, or replace its data with --overwrite."
+                    f"{self.out} already holds {taken[0].name}, from other inputs or settings, "
+                    "or an earlier release. Choose another --out, or replace its data with "
+                    "--overwrite."
                 )
             self.already_done = True
             return

@@ -19,9 +19,10 @@ from typing import Any
 
 import numpy as np
 
-from bese.data.building.corpus import is_held_out
+from bese.data.building.holdout import HoldOut
+from bese.data.building.leaks import LeakIndex
 from bese.data.building.ordering import INDEX_ROW, write_sorted
-from bese.data.building.screen import LeakIndex, Wording
+from bese.data.building.screen import KEPT, Judged, Screen, count_left_out
 from bese.data.building.writer import ShardWriter
 from bese.data.manifest import MANIFEST_NAME, sealed_manifest, shards_fingerprint
 from bese.data.plain.encoder import PlainEncoder
@@ -99,7 +100,15 @@ def add_document(writer: ShardWriter, text: bytes, tokens: np.ndarray) -> None:
 class ShardMaker:
     def __init__(self, recipe: Recipe, blob: bytes, folder: Path, workers: int) -> None:
         self.recipe, self.blob, self.folder, self.workers = recipe, blob, folder, workers
-        self.leaks = LeakIndex()
+        self.code = coding(blob, json.dumps(recipe))
+        self.screen = Screen(
+            LeakIndex(),
+            lambda texts: [self.code(text.decode())[0] for text in texts],
+            recipe["leak_check"],
+            recipe["quality_filter"],
+            recipe["easy_to_hard"],
+            cuts_passages=recipe["prepare_version"] > 1,
+        )
         self.pieces = PieceDecoder(blob, "") if recipe["kind"] == "sentencepiece" else None
 
     def coded(self, texts: Iterator[str]) -> Iterator[Document]:
@@ -114,26 +123,32 @@ class ShardMaker:
         for text, tokens in self.coded(texts):
             add_document(writer, text, tokens)
             tally.add(text)
-            self.leaks.add(text)
+            self.screen.leaks.add(text)
             lossless = lossless and (not self.pieces or self.pieces.text(tokens) == text)
         return {"lossless": lossless, **tally.facts(), **writer.close()}
+
+    def screened(self, texts: Iterator[str]) -> Iterator[tuple[Judged, np.ndarray]]:
+        """With its tokens. Only the parts of a document that was cut are encoded anew."""
+        self.screen.leaks.seal()
+        for text, tokens in self.coded(texts):
+            for each in self.screen.judge([text], [text]):
+                is_part = each.verdict == KEPT and each.raw != text
+                yield each, self.code(each.raw.decode())[1] if is_part else tokens
 
     def training(self, texts: Iterator[str]) -> dict[str, Any]:
         recipe, rows = self.recipe, []
         sort, size, room = recipe["easy_to_hard"], recipe["shard_tokens"], recipe["train_tokens"]
         writer = ShardWriter(self.folder, "unsorted" if sort else "train", size)
-        leaked = low_quality = 0
-        for text, tokens in self.coded(texts):
-            if recipe["leak_check"] and text in self.leaks:
-                leaked += 1
-            elif recipe["quality_filter"] and Wording(text.decode()).is_low_quality():
-                low_quality += 1
+        counts = self.screen.counts()
+        for each, tokens in self.screened(texts):
+            if each.verdict != KEPT:
+                count_left_out(counts, [each])
             elif (room := room - len(tokens)) < 0:
                 break
             else:
-                add_document(writer, text, tokens)
+                add_document(writer, each.text, tokens)
                 if sort:
-                    rows.append((Wording(text.decode()).difficulty(), len(tokens), len(text)))
+                    rows.append((each.difficulty, len(tokens), len(each.text)))
         if sort:
             unsorted = [self.folder / entry["name"] for entry in writer.entries]
             writer = ShardWriter(self.folder, "train", size)
@@ -142,8 +157,7 @@ class ShardMaker:
                 path.unlink()
         return {
             "order": "easy-to-hard" if sort else "source",
-            "leaked": leaked if recipe["leak_check"] else None,
-            "low_quality": low_quality if recipe["quality_filter"] else None,
+            **counts,
             **writer.close(),
         }
 
@@ -158,7 +172,7 @@ def read_tokenizer(path: Path, recipe: Recipe) -> bytes:
     return blob
 
 
-def splits(flags: argparse.Namespace) -> tuple[Iterator[str], Iterator[str]]:
+def splits(flags: argparse.Namespace, version: int) -> tuple[Iterator[str], Iterator[str]]:
     """The validation texts, which must be read first, and the training texts."""
     train = read_texts(flags.train, flags.field)
     if flags.val:
@@ -166,23 +180,35 @@ def splits(flags: argparse.Namespace) -> tuple[Iterator[str], Iterator[str]]:
     if flags.val_first:
         return islice(train, flags.val_first), train
     if not all(path.is_file() for path in flags.train):
-        raise BeseError("--val-share reads --train twice, so each of those must be a file.")
-    again, share = enumerate(read_texts(flags.train, flags.field)), Fraction(str(flags.val_share))
-    return (
-        (text for index, text in enumerate(train) if is_held_out(index, share)),
-        (text for index, text in again if not is_held_out(index, share)),
-    )
+        raise BeseError("--val-share reads --train three times, so each of those must be a file.")
+
+    def documents() -> Iterator[bytes]:
+        return map(str.encode, read_texts(flags.train, flags.field))
+
+    def by_count(index: int, text: bytes) -> tuple[bytes | None, bytes | None]:
+        """As version 1 held out: documents 1, 101, 201 and so on."""
+        held, among = Fraction(str(flags.val_share)).as_integer_ratio()
+        return (None, text) if index * held % among < held else (text, None)
+
+    split = HoldOut(map(len, documents()), flags.val_share).split if version > 1 else by_count
+
+    def side(which: int) -> Iterator[str]:
+        parts = (split(index, text)[which] for index, text in enumerate(documents()))
+        return (part.decode() for part in parts if part is not None)
+
+    return side(1), side(0)
 
 
 def write_folder(flags: argparse.Namespace, recipe: Recipe, blob: bytes) -> dict[str, Any]:
     """Whole or not at all. Returns the manifest."""
-    out, (val, train) = flags.out.resolve(), splits(flags)
+    out, (val, train) = flags.out.resolve(), splits(flags, recipe["prepare_version"])
     if out.exists():
         raise BeseError(f"{flags.out} already exists. Choose another --out.")
     with draft_folder(out.parent, f".{out.name}.") as draft:
         maker = ShardMaker(recipe, blob, draft, worker_count(flags.workers))
         entry = {key: recipe[key] for key in ("kind", "sha256", "bos_id", "token_bytes")}
         content = {
+            "prepare_version": recipe["prepare_version"],
             "source": "make_shards.py, from " + ", ".join(path.name for path in flags.train[:3]),
             "normalization": recipe["normalization"],
             "val": maker.validation(val),
@@ -204,7 +230,7 @@ def make_shards(script: Path, recipe_json: str) -> None:
     held = parser.add_mutually_exclusive_group()
     held.add_argument("--val", type=Path, nargs="+")
     held.add_argument("--val-first", type=int, metavar="N", help="hold out the first N of --train")
-    held.add_argument("--val-share", type=float, default=0.01, help="or a share, evenly")
+    held.add_argument("--val-share", type=float, default=0.01, help="or a share, as prepare does")
     parser.add_argument("--field", action="append", help="repeat it to join several")
     parser.add_argument("--workers", type=int, help="default: one a core")
     parser.add_argument("--out", type=Path, required=True)
