@@ -4,6 +4,7 @@ import os
 import re
 from pathlib import Path
 
+from bese.archive.container import MODEL_FILE, MODEL_NAME
 from bese.errors import BeseError
 from bese.formats import parse_tokenizer
 from bese.tokenizers.contract import Tokenizer
@@ -12,7 +13,7 @@ from bese.tokenizers.learning import learn
 __all__ = ["Tokenizer", "learn", "load", "loads"]
 
 PRETRAINED = Path(__file__).with_name("pretrained")
-IN_FOLDER = ("cute.json", "tokenizer.json")
+IN_FOLDER = ("cute.json", "tokenizer.json", "tokenizer.model", MODEL_NAME)
 LARGEST_FILE = 1 << 27  # far above any tokenizer; a shard or corpus named by mistake is not read
 
 
@@ -25,8 +26,9 @@ def shipped_names() -> list[str]:
 def load(name_or_path: str | os.PathLike[str]) -> Tokenizer:
     """A shipped tokenizer by name, or the one in a file or a folder.
 
-    The file may be ours, the published BESE JSON, a SentencePiece model or a GPT-2-style
-    tokenizer.json. A shipped name wins over a file of that name; write `./bese288` for the file.
+    The file may be ours, a model file, the published BESE JSON, a SentencePiece model or a
+    GPT-2-style tokenizer.json. The folder may be a run's. A shipped name wins over a file of that
+    name; write `./bese288` for the file.
     """
     names = shipped_names()
     path = PRETRAINED / f"{name_or_path}.json" if name_or_path in names else Path(name_or_path)
@@ -36,8 +38,15 @@ def load(name_or_path: str | os.PathLike[str]) -> Tokenizer:
         )
     try:
         path = next((path / name for name in IN_FOLDER if (path / name).is_file()), path)
+        if path.is_dir():
+            raise BeseError(
+                f"the folder {path} holds no tokenizer and no {MODEL_NAME}. Name a tokenizer file, "
+                "a model file, or the folder of one finished run."
+            )
         with path.open("rb") as file:
             blob = file.read(LARGEST_FILE + 1)
+            if blob.startswith(MODEL_FILE.magic):
+                return parse_tokenizer(blob + file.read(), str(path))
     except OSError as error:
         raise BeseError(
             f"cannot read the tokenizer {name_or_path}: {error.strerror}. "

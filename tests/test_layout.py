@@ -14,6 +14,7 @@ ROOT = Path(__file__).resolve().parents[1]
 # modules directly in a folder; an entry for a module wins.
 ORDER = [
     "bese/",
+    "bese/archive/",
     "bese/alphabets/",
     "bese/bpe/",
     "bese/tokenizers/",

@@ -61,6 +61,9 @@ def build(
     ] = Config.sample_bytes,
     seed: Annotated[int, Option(metavar="N", help="It draws the sample.")] = Config.seed,
     workers: Workers = None,
+    save_corpus: Annotated[
+        str | None, Option(metavar="DIR", help="A new folder for the kept texts, to train on.")
+    ] = None,
 ) -> None:
     """Learn a CUTE tokenizer from source files."""
     from bese.cute.folder import MANIFEST
@@ -83,7 +86,7 @@ def build(
         seed=seed,
         workers=workers,
     )
-    cute.build(corpus, output, config, progress=True)
+    cute.build(corpus, output, config, save_corpus=save_corpus, progress=True)
     manifest = read_json_object(output_folder(output) / MANIFEST)
     kept, made = manifest["corpus"], manifest["vocabulary"]
     lines = [f"Kept {counted(kept['files'], 'file')}, {counted(kept['bytes'], 'byte')}."]

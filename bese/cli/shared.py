@@ -21,7 +21,9 @@ Field = Annotated[
     list[str] | None,
     Option(metavar="NAME", help="The field that holds the text. Repeat it to join several."),
 ]
-TokenizerName = Annotated[str, Option(metavar="NAME|FILE", help="The tokenizer.")]
+TokenizerName = Annotated[
+    str, Option(metavar="NAME|FILE", help="The tokenizer, or a model file or run that has it.")
+]
 Out = Annotated[Path | None, Option(metavar="FILE", help="Write here, not to standard output.")]
 Workers = Annotated[int | None, Option(metavar="N", help="Threads. By default, one a core.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]

@@ -16,8 +16,9 @@ from bese.tokenizers.cute import CuteTokenizer
 from bese.tokenizers.cute_export import tokenizer_config, tokenizer_json
 
 OURS, THEIRS, SETTINGS = "cute.json", "tokenizer.json", "tokenizer_config.json"
-MANIFEST, SHARD_FOLDER = "manifest.json", "shards"
-MANIFEST_FORMAT, MANIFEST_VERSION = "bese-cute-build", 1
+MANIFEST = "manifest.json"
+SHARD_FOLDER = "shards"  # where a build of version 1 left its corpus
+MANIFEST_FORMAT, MANIFEST_VERSION = "bese-cute-build", 2
 DRAFT = ".cute-draft-"
 
 
@@ -29,10 +30,31 @@ def write_tokenizer(tokenizer: CuteTokenizer, folder: Path) -> None:
 
 def refuse_to_replace_input(path: Path, output: Path) -> None:
     real, real_output = real_path(path), real_path(output)
-    if real == real_output or real.is_relative_to(real_output / SHARD_FOLDER):
+    replaced = _earlier_shards(output) and real.is_relative_to(real_output / SHARD_FOLDER)
+    if real == real_output or replaced:
         raise BeseError(
             f"the output {output} would replace the corpus {path}. Name another folder."
         )
+
+
+@contextmanager
+def saving_corpus(place: Path | None, output: Path) -> Iterator[Path | None]:
+    """A hidden folder that becomes `place` if the block ends without an error."""
+    if place is None:
+        yield None
+        return
+    place, output = real_path(place), real_path(output)
+    if place.exists() or place.is_relative_to(output) or output.is_relative_to(place):
+        raise BeseError(
+            f"cannot save the corpus in {place}. Name a new folder, apart from the tokenizer's, "
+            "which is made to be shared."
+        )
+    try:
+        with draft_folder(place.parent, f".{place.name}.") as draft:
+            yield draft
+            draft.replace(place)
+    except OSError as error:
+        raise cannot_write(place, error) from error
 
 
 @contextmanager
@@ -48,11 +70,11 @@ def drafting(output: Path, building: bool) -> Iterator[Path]:
 
 
 def _earlier_shards(output: Path) -> list[str] | None:
-    """None if the folder holds no build."""
-    with suppress(OSError, ValueError, TypeError, KeyError):
+    """The files of the corpus that an earlier build left. None if the folder holds no build."""
+    with suppress(OSError, ValueError, TypeError, KeyError, AttributeError):
         manifest = read_json_object(output / MANIFEST)
         if manifest["format"] == MANIFEST_FORMAT:
-            return list(manifest["corpus"]["shards"])
+            return list(manifest["corpus"].get("shards", ()))
     return None
 
 
@@ -72,25 +94,24 @@ def _refuse_to_replace(output: Path, building: bool) -> None:
     foreign = [] if _is_cute(output / OURS) else [output / OURS]
     foreign += [] if _is_cute(output / THEIRS) else [output / THEIRS, output / SETTINGS]
     if building and shards is None:
-        foreign += [output / MANIFEST, output / SHARD_FOLDER]
-    elif shards is not None:
-        foreign += [p for p in (output / SHARD_FOLDER).glob(SHARDS) if p.name not in shards]
+        foreign.append(output / MANIFEST)
     if path := next(filter(os.path.lexists, foreign), None):
         raise BeseError(f"{path} would be replaced. Move it, or name another folder.")
 
 
 def _publish(draft: Path, output: Path, building: bool) -> None:
     """The manifest goes first and comes last, so that a folder with one is whole."""
+    if earlier := _earlier_shards(output):
+        for shard in (output / SHARD_FOLDER).glob(SHARDS):
+            if shard.name in earlier:
+                shard.unlink()
+        with suppress(OSError):  # it may hold files of the user's
+            (output / SHARD_FOLDER).rmdir()
     if building:
         (output / MANIFEST).unlink(missing_ok=True)
     for name in OURS, THEIRS, SETTINGS:
         (draft / name).replace(output / name)
     if building:
-        (output / SHARD_FOLDER).mkdir(exist_ok=True)
-        for shard in (output / SHARD_FOLDER).glob(SHARDS):
-            shard.unlink()
-        for shard in (draft / SHARD_FOLDER).iterdir():
-            shutil.move(shard, output / SHARD_FOLDER)
         (draft / MANIFEST).replace(output / MANIFEST)
     for left_by_a_killed_run in output.glob(f"{DRAFT}*"):
         shutil.rmtree(left_by_a_killed_run, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""The kept texts: as gzip shards on disk, and as the sample that is learned from."""
+"""The kept texts: as the sample that is learned from, and as gzip shards for who asks."""
 
 import gzip
 import hashlib
@@ -18,7 +18,6 @@ MEMBERS = 16  # in a shard
 
 def write_shards(sources: Iterable[Source], folder: Path, workers: int) -> None:
     """The files hold no time and no name, so the same texts give the same bytes."""
-    folder.mkdir()
     members = map_in_order(lambda part: gzip.compress(part, 6, mtime=0), _members(sources), workers)
     for number, member in enumerate(members):
         with (folder / SHARDS.replace("*", f"{number // MEMBERS:05}")).open("ab") as file:

@@ -1,10 +1,11 @@
-"""From a corpus of code to a folder with a tokenizer, its shards and a manifest."""
+"""From a corpus of code to a folder with a tokenizer and its manifest."""
 
 import hashlib
 import json
 import os
 import platform
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
@@ -16,6 +17,7 @@ from typing import Any, cast
 from bese.api import load
 from bese.cute import folder
 from bese.cute.config import Config
+from bese.cute.credentials import without_credentials
 from bese.cute.kept import Sample, write_shards
 from bese.cute.licences import REFUSALS
 from bese.cute.sources import Source, Sources
@@ -38,11 +40,13 @@ def build(
     output: Name,
     config: Config | None = None,
     *,
+    save_corpus: Name | None = None,
     progress: bool = False,
 ) -> Tokenizer:
     """Learn a CUTE tokenizer from folders, files or globs, and write the folder `output`.
 
     The same texts, config and baseline give the same tokenizer, with any number of workers.
+    `save_corpus` is a new folder for the texts that are kept, of which `output` holds none.
     """
     from bese.cute import learning, ranking
 
@@ -50,15 +54,20 @@ def build(
     if not isinstance(config, Config):
         raise BeseError(f"config is {config!r:.60}. Give a bese.cute.Config.")
     names, target = corpus if isinstance(corpus, list | tuple) else [corpus], output_folder(output)
+    saved = None if save_corpus is None else output_folder(save_corpus)
     sources = Sources([_name("corpus", name) for name in names], config, target)
     for root in sources.roots:
         folder.refuse_to_replace_input(root.path, target)
     workers = worker_count(config.workers)
-    with folder.drafting(target, building=True) as draft, progress_bar(progress) as show:
+    with (
+        folder.saving_corpus(saved, target) as shards,
+        folder.drafting(target, building=True) as draft,
+        progress_bar(progress) as show,
+    ):
         baseline, cost = ranking.load_baseline(config.baseline)
         clock = _Clock(show)
         with clock.stage("collect"):
-            texts, kept = _collect(sources, draft / folder.SHARD_FOLDER, config, workers, show)
+            texts, kept = _collect(sources, shards, config, workers, show)
         with clock.stage("count"):
             parts = cast(Iterator[list[bytes]], batches(texts, COUNTING_BYTES))
             counts = ranking.count_words(parts, workers)
@@ -134,9 +143,9 @@ class _Clock:
 
 
 def _collect(
-    sources: Sources, shards: Path, config: Config, workers: int, show: ShowProgress
+    sources: Sources, shards: Path | None, config: Config, workers: int, show: ShowProgress
 ) -> tuple[list[bytes], dict[str, Any]]:
-    """Write the shards. Return the texts to learn from, and the manifest's facts on the corpus."""
+    """The texts to learn from, and the manifest's facts on the corpus."""
     sample, digests, size = Sample(config.sample_bytes, config.seed), [], 0
 
     def noted(source: Source) -> Source:
@@ -147,7 +156,10 @@ def _collect(
         show("collect", None, f"{len(digests):,} files, {size / 1e6:,.0f} MB")
         return source
 
-    write_shards(map(noted, sources), shards, workers)
+    if shards:
+        write_shards(map(noted, sources), shards, workers)
+    else:
+        deque(map(noted, sources), 0)
     if not digests:
         causes = f" (skipped: {describe_skips(sources.skipped)})" if sources.skipped else ""
         fix = "Name a folder of source files"
@@ -155,14 +167,13 @@ def _collect(
             fix = "Allow more licences, or name the folder that holds the licence file"
         raise BeseError(f"the corpus {sources.label} has no text to learn from{causes}. {fix}.")
     texts = sample.texts()
-    return texts, {
+    return [*without_credentials(texts)], {
         "sha256": hashlib.sha256(b"".join(sorted(digests))).hexdigest(),
         "files": len(digests),
         "bytes": size,
         "sample_files": len(texts),
         "sample_bytes": sum(map(len, texts)),
         "skipped": dict(sorted(sources.skipped.items())),
-        "shards": {path.name: file_sha256(path) for path in sorted(shards.iterdir())},
     }
 
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from bese.cute.config import Config
 from bese.cute.credentials import find_secret
+from bese.cute.ignored import Ignored
 from bese.cute.licences import LicenceFilter
 from bese.data.documents import read_files
 from bese.data.reading.inputs import STDIN, detect_encoding, format_by_name, match_input, open_input
@@ -33,6 +34,7 @@ class _File(NamedTuple):
     path: Path
     top: Path  # the folder that was named, or the part of a glob before its first wildcard
     named: bool  # not found by walking
+    typed: bool = False  # nor by a glob
 
     @property
     def name(self) -> str:
@@ -52,6 +54,7 @@ class Sources:
         self.skipped: Counter[str] = Counter()
         self.roots = [_root(name, path) for name in inputs for path in match_input(name)]
         self._config, self._output = config, real_path(output)
+        self._ignored = Ignored()
         self._licences = LicenceFilter(config.licences) if config.licences else None
         self._entered: set[Path] = set()
         self._seen: set[bytes] = set()
@@ -72,9 +75,11 @@ class Sources:
     def _walk(self, root: _File) -> Iterator[_File]:
         waiting = [root]
         while waiting:
-            path, top, named = file = waiting.pop()
+            path, top, named, _ = file = waiting.pop()
             if not named and path.name.startswith("."):
                 self.skipped["hidden"] += 1
+            elif not file.typed and self._ignored.covers(path, top):
+                self.skipped["ignored by git"] += 1
             elif os.path.isdir(path) and path != STDIN:  # noqa: PTH112 (Path's can raise)
                 waiting += [_File(child, top, False) for child in self._children(path, named)[::-1]]
             elif self._is_whole_corpus(file) or path == STDIN or os.path.isfile(path):  # noqa: PTH113
@@ -150,6 +155,7 @@ class Sources:
 def _root(name: str, match: Path) -> _File:
     given = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises for an unknown user)
     if match == given:
-        return _File(match, match if os.path.isdir(match) else match.parent, True)  # noqa: PTH112
+        top = match if os.path.isdir(match) else match.parent  # noqa: PTH112
+        return _File(match, top, named=True, typed=True)
     fixed = takewhile(lambda part: not re.search(r"[*?[]", part), given.parts)
     return _File(match, Path(*fixed), True)

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from bese.archive.container import MODEL_FILE, MODEL_NAME, stored_tokenizer
 from bese.data.manifest import UNFINISHED_NAME, json_sha256, read_manifest, shards_fingerprint
 from bese.data.official import OFFICIAL_MODEL_DIGEST, OFFICIAL_SHARD_TOKENS, OFFICIAL_VAL_TOKENS
 from bese.data.rereading import check_origins, read_back
@@ -95,6 +96,8 @@ def confirm_dataset(data: Dataset, always: bool = False) -> Dataset:
 def open_shards(folder: Path, tokenizer_path: Path | None, need_train: bool = True) -> Dataset:
     """`open_dataset`, taking a manifest at its word."""
     folder = Path(folder)
+    if tokenizer_path and Path(tokenizer_path, MODEL_NAME).is_file():
+        tokenizer_path = Path(tokenizer_path, MODEL_NAME)
     if tokenizer_path and not Path(tokenizer_path).is_file():
         raise BeseError(f"{tokenizer_path}: no such tokenizer file. Check TOKENIZER_PATH.")
     manifest = read_manifest(folder)
@@ -160,6 +163,8 @@ def is_same_tokenizer(path: Path, blob: bytes, entry: dict[str, Any]) -> bool:
     if file_sha256(path) in (entry["sha256"], entry.get("file_sha256")):
         return True
     refuse_lfs_pointer(content := path.read_bytes(), path)
+    if content.startswith(MODEL_FILE.magic):
+        return stored_tokenizer(content, str(path)) == blob
     try:
         return json.loads(content) == json.loads(blob)
     except (ValueError, RecursionError):

@@ -3,18 +3,24 @@
 import json
 from typing import Any
 
+from bese.archive.container import MODEL_FILE, stored_tokenizer
 from bese.errors import BeseError
 from bese.formats.native import read_native, read_published
 from bese.text_files import refuse_lfs_pointer
 from bese.tokenizers.contract import Tokenizer
 from bese.tokenizers.envelope import FORMAT, Unsupported
 
-KNOWN = "ours, the published BESE JSON, a SentencePiece .model or a GPT-2-style tokenizer.json"
+KNOWN = (
+    "ours, a model file, the published BESE JSON, a SentencePiece .model or a GPT-2-style "
+    "tokenizer.json"
+)
 
 
 def parse_tokenizer(blob: bytes, source: str) -> Tokenizer:
     """The tokenizer in `blob`. Errors speak of it as `source`."""
     refuse_lfs_pointer(blob, source)
+    if blob.startswith(MODEL_FILE.magic):
+        blob = stored_tokenizer(blob, source)
     try:
         tokenizer = _parse(blob)
     except Unsupported as error:

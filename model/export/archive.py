@@ -1,41 +1,29 @@
-"""Named arrays and a JSON header in one checked file. Model files and checkpoints use it.
-
-Layout: 8 bytes of magic, the version and the header's length as little-endian uint32, the
-header, the arrays in the header's order, and the SHA-256 of all that came before.
-"""
+"""Writing the container of bese/archive/container.py, and the codecs of its arrays."""
 
 import hashlib
 import json
 import lzma
 import math
-import struct
 import zlib
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from bese.errors import BeseError, first_line, is_out_of_memory
-from bese.text_files import conforms, refuse_lfs_pointer, shallow
+from bese.archive.container import ARCHIVE_PREFIX, DIGEST_BYTES, Container, read_header
+from bese.archive.tokenizer_form import STREAM_FILTERS, pack_tokenizer, unpack_tokenizer
+from bese.text_files import conforms
 from model.export.entropy import ans_decode, ans_encode
-from model.export.tokenizer_form import pack_tokenizer, unpack_tokenizer
 
-ARCHIVE_PREFIX = struct.Struct("<8sII")
-DIGEST_BYTES = 32
-MAX_HEADER_BYTES = 2**20
 # A coder can give any number of items from no input. So a file may declare only so many.
 FREE_ITEMS, ITEMS_PER_BYTE = 2**28, 64
-# What code raises when its input has other keys, types or shapes than it expects.
-MALFORMED = ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError
 
 # Weight codes hold no repeats worth finding and no useful context. The smallest dictionary
 # with no literal context packs them tighter than preset 6 does, and several times faster.
 LZMA_FILTERS: dict[str, dict[str, int]] = {
     "lzma": {"lc": 0, "pb": 0, "dict_size": 4096, "mf": lzma.MF_HC4, "nice_len": 273, "depth": 1},
-    "text": {"lc": 3, "pb": 0, "dict_size": 2**22},
+    "text": STREAM_FILTERS[0],
 }
 
 
@@ -83,11 +71,6 @@ def unpack_array(stored: memoryview, codec: str, dtype: np.dtype, shape: list[in
     return np.frombuffer(joined, dtype).reshape(shape).copy()
 
 
-def read_header(stored: bytes | memoryview) -> dict[str, Any]:
-    reader = lzma.LZMADecompressor(**lzma_options("text"))
-    return shallow(json.loads, reader.decompress(stored, MAX_HEADER_BYTES))
-
-
 @dataclass(frozen=True)
 class Archive:
     meta: dict[str, Any]
@@ -95,12 +78,7 @@ class Archive:
     stored_bytes: dict[str, int]
 
 
-@dataclass(frozen=True)
-class ArchiveFormat:
-    noun: str
-    magic: bytes
-    version: int
-
+class ArchiveFormat(Container):
     def pack(self, meta: dict[str, Any], arrays: dict[str, tuple[np.ndarray, str]]) -> bytes:
         """Each array comes with its codec: "raw", "ans", "zlib", "tokenizer" or an LZMA one."""
         with ThreadPoolExecutor() as pool:
@@ -130,39 +108,11 @@ class ArchiveFormat:
         return body + hashlib.sha256(body).digest()
 
     def unpack(self, blob: bytes, source: str) -> Archive:
-        refuse_lfs_pointer(blob, source)
-        if not blob.startswith(self.magic):
-            raise BeseError(f"{source} is not a bese {self.noun}. Check the path.")
-        body = memoryview(blob)[:-DIGEST_BYTES]
-        if len(body) < ARCHIVE_PREFIX.size or hashlib.sha256(body).digest() != blob[-DIGEST_BYTES:]:
-            raise self.damaged(source, "its checksum does not match, so it was cut or altered")
-        _, version, header_bytes = ARCHIVE_PREFIX.unpack_from(body)
-        if version > self.version:
-            raise BeseError(f"{source} is a {self.noun} of version {version}. Upgrade bese.")
-        start = ARCHIVE_PREFIX.size + header_bytes
-        arrays, sizes = {}, {}
+        meta, stored = self.open(blob, source)
         with self.reading(source):
-            header = read_header(body[ARCHIVE_PREFIX.size : start])
-            require_room([entry[3] for entry in header["arrays"] if entry[1] != "raw"], len(blob))
-            for name, codec, dtype, shape, size in header["arrays"]:
-                if not (conforms(name, str) and conforms(size, int)):
-                    raise ValueError("an array has no name or length")
-                stored = body[start : start + size]
-                arrays[name] = unpack_array(stored, codec, np.dtype(dtype), shape)
-                sizes[name] = size
-                start += size
-            return Archive(header["meta"], arrays, sizes)
-
-    @contextmanager
-    def reading(self, source: str) -> Iterator[None]:
-        """What goes wrong in the block is the fault of the file."""
-        try:
-            yield
-        except (*MALFORMED, lzma.LZMAError, zlib.error, struct.error) as error:
-            if isinstance(error, BeseError) or is_out_of_memory(error):
-                raise
-            cause = f"its contents are malformed ({first_line(error):.200})"
-            raise self.damaged(source, cause) from error
-
-    def damaged(self, source: str, cause: str) -> BeseError:
-        return BeseError(f"{source} is a damaged {self.noun}: {cause}. Use an intact copy.")
+            require_room([each.shape for each in stored.values() if each.codec != "raw"], len(blob))
+            arrays = {
+                name: unpack_array(data, codec, np.dtype(dtype), shape)
+                for name, (data, codec, dtype, shape) in stored.items()
+            }
+        return Archive(meta, arrays, {name: len(each.data) for name, each in stored.items()})

@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from bese.archive.tokenizer_form import pack_tokenizer
 from bese.errors import BeseError
 from model.config import Config, ExportConfig
 from model.export.modelfile import TrainedModel, add_probe, draft_model
 from model.export.quantize import require_finite
 from model.export.rounding import INT8_LEVELS, Rounding
-from model.export.tokenizer_form import pack_tokenizer
 from model.export.trellis import TrellisRounding
 from model.nn.gpt import GPT
 from model.nn.kernels import Kernels

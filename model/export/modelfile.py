@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bese.archive.container import MALFORMED
 from bese.errors import BeseError
 from bese.text_files import conforms
 from model.config import EvalConfig, ExportConfig, ModelConfig
-from model.export.archive import MALFORMED, Archive, ArchiveFormat
+from model.export.archive import Archive, ArchiveFormat
 from model.export.rounding import (
     STREAM,
     Arrays,

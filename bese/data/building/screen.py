@@ -57,8 +57,8 @@ class Screen:
 
     def counts(self) -> dict[str, int | None]:
         """For the manifest, before any document: 0, or None for what is not looked for."""
-        counted = dict.fromkeys((LEAKED, PASSAGES, PASSAGE_BYTES), self.leak_check)
-        counted[LOW_QUALITY] = self.quality_filter
+        counted = {LEAKED: self.leak_check, LOW_QUALITY: self.quality_filter}
+        counted |= dict.fromkeys((PASSAGES, PASSAGE_BYTES), self.leak_check and self.cuts_passages)
         return {key: 0 if wanted else None for key, wanted in counted.items()}
 
 

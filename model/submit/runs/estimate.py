@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from bese.archive.tokenizer_form import pack_tokenizer
 from model.config import Config
 from model.export.budget import COARSEST_STEP, plan_size
-from model.export.tokenizer_form import pack_tokenizer
 from model.nn.gpt import token_flops
 from model.submit.script import build_script
 

@@ -4,6 +4,7 @@ import errno
 import gzip
 import hashlib
 import json
+import shutil
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -34,9 +35,10 @@ def test_any_number_of_workers_gives_the_same_files(tmp_path, monkeypatch):
     monkeypatch.setattr(kept, "MEMBER_BYTES", 1000)
     source, made = code_folder(tmp_path / "code", 60), []
     for workers in 1, 4:
-        cute.build(source, tmp_path / str(workers), replace(SMALL, workers=workers))
-        made.append(contents(tmp_path / str(workers)))
-        del made[-1]["manifest.json"]
+        place, config = tmp_path / str(workers), replace(SMALL, workers=workers)
+        cute.build(source, place / "cute", config, save_corpus=place / "shards")
+        made.append(contents(place))
+        del made[-1]["cute/manifest.json"]
     assert made[0] == made[1]
     assert "shards/shard-00001.jsonl.gz" in made[0]
     assert sorted(read_documents([tmp_path / "4" / "shards"])) == sorted(code(60))
@@ -58,8 +60,9 @@ def test_a_planted_key_reaches_neither_vocabulary_nor_shards(tmp_path):
     source = code_folder(tmp_path / "code")
     clean = cute.build(source, tmp_path / "clean", SMALL)
     write_files(source, {f"k{n}.py": f"key = '{key}'\n" * 500 for n, (_, key) in enumerate(KEYS)})
-    assert cute.build(source, tmp_path / "out", SMALL).to_bytes() == clean.to_bytes()
-    for name, data in contents(tmp_path / "out").items():
+    made = cute.build(source, tmp_path / "out", SMALL, save_corpus=tmp_path / "kept")
+    assert made.to_bytes() == clean.to_bytes()
+    for name, data in (contents(tmp_path / "out") | contents(tmp_path / "kept")).items():
         data = gzip.decompress(data) if name.endswith(".gz") else data
         assert NOISE[:8].lower().encode() not in data.lower()
     assert sum(manifest_of(tmp_path / "out")["corpus"]["skipped"].values()) == len(KEYS)
@@ -74,7 +77,7 @@ def test_the_manifest_describes_the_build_and_repeats_it(built, tmp_path):
     assert [manifest["vocabulary"][key] for key in ("tokens", "anchors")] == [700, 20]
     assert list(manifest["seconds"]) == ["collect", "count", "rank", "learn", "save"]
     assert manifest["versions"]["python"] == sys.version.split()[0]
-    again = cute.build(built / "shards", tmp_path, cute.Config(**manifest["config"]))
+    again = cute.build(built.with_name("code"), tmp_path, cute.Config(**manifest["config"]))
     assert again.to_bytes() == blob
 
 
@@ -96,6 +99,9 @@ def test_the_command_builds_what_python_builds_and_counts_what_it_skips(run):
         ("--corpus absent", "absent: no such file or folder"),
         ("--corpus code --anchor-budget 300", "come to 687, and vocab_size is 600"),
         ("--corpus code --vocab-size 70000", "vocab_size is 70000"),
+        ("--corpus code --save-corpus new/out/texts", "apart from the tokenizer's"),
+        ("--corpus code --save-corpus binary", "Name a new folder"),
+        ("--corpus empty --save-corpus new/texts", "no text to learn from"),
         ("--corpus code --workers 0", "workers is 0"),
         ("--corpus code --part-weight nan", "part_weight is nan"),
         ("--corpus code --baseline gpt2", "Give cl100k or none"),
@@ -114,9 +120,7 @@ def test_a_mistake_gets_one_message_and_leaves_nothing(run, flags, message):
     assert not Path("new").exists()
 
 
-@pytest.mark.parametrize(
-    "name", ["cute.json", "tokenizer.json", "manifest.json", "shards/mine.txt"]
-)
+@pytest.mark.parametrize("name", ["cute.json", "tokenizer.json", "manifest.json"])
 def test_files_of_others_are_not_replaced(run, name):
     before = contents(write_files("out", {name: "{}"}))
     assert "would be replaced" in run(f"{BUILD} --corpus code --output out")[2]
@@ -127,11 +131,21 @@ def test_a_build_replaces_neither_its_corpus_nor_files_added_to_an_earlier_one(r
     write_files("cute", {".cute-draft-killed/shards/a": ""})
     assert "Load it as ./cute" in run(f"{BUILD} --corpus code --output cute")[2]
     assert not Path("cute/.cute-draft-killed").exists()
-    for flags in "code --output ./code", "cute/shards --output cute":
-        assert "would replace the corpus" in run(f"{BUILD} --corpus {flags}")[2]
-    for name in "shards/shard-00007.jsonl.gz", "tokenizer.json":
-        write_files("cute", {name: "mine"})
-        assert f"cute/{name} would be replaced" in run(f"{BUILD} --corpus code --output cute")[2]
+    assert "would replace the corpus" in run(f"{BUILD} --corpus code --output ./code")[2]
+    write_files("cute", {"tokenizer.json": "mine"})
+    assert "cute/tokenizer.json would be replaced" in run(f"{BUILD} --corpus code --output cute")[2]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_build_loads_and_a_new_one_takes_only_its_corpus_away(run, version):
+    shutil.copytree(Path(__file__).with_name(f"version{version}"), "old")
+    assert manifest_of("old")["version"] == version
+    assert bese.load("old").decode(bese.load("old").encode("def f(): pass")) == "def f(): pass"
+    if version == 1:
+        run(f"{BUILD} --corpus old/shards --output old").refused("would replace the corpus")
+    write_files("old", {"shards/shard-00007.jsonl.gz": "mine"})
+    run(f"{BUILD} --corpus code --output old").ok()
+    assert [*contents("old/shards")] == ["shard-00007.jsonl.gz"]
 
 
 def test_a_corpus_full_of_a_special_token_s_name_builds(tmp_path):
@@ -168,7 +182,9 @@ def test_without_tiktoken_only_a_baseline_that_was_asked_for_is_an_error(run, mo
 
 
 def test_cl100k_keeps_words_that_it_has_from_being_anchors(cl100k, built, tmp_path):
-    anchors = cute.build(built / "shards", tmp_path, replace(SMALL, baseline="cl100k")).anchors
+    anchors = cute.build(
+        built.with_name("code"), tmp_path, replace(SMALL, baseline="cl100k")
+    ).anchors
     assert "__init__" in anchors and "return" not in anchors
     assert "return" in bese.load(built).anchors
 

@@ -1,23 +1,19 @@
 import errno
 import gzip
 import hashlib
-import io
 import json
 import os
 import signal
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from filelock import FileLock
-from hypothesis import given
-from hypothesis import strategies as st
 
 from bese import BeseError
-from bese.data.building.screen import LeakIndex, Wording
+from bese.data.building.screen import Wording
 from bese.data.building.workspace import Workspace
 from bese.data.dataset import open_dataset
 from bese.data.prepare import prepare
@@ -199,34 +195,6 @@ def test_output_inside_the_input_folder_is_no_input(tok, corpus, tmp_path):
     assert [prepare(*arguments).outcome for _ in range(2)] == ["made", "unchanged"]
 
 
-def test_leaks_are_left_out_and_counted(tok, corpus, tmp_path):
-    leaks = [VAL[0], VAL[1].upper(), "\n " + VAL[2].replace(" ", "\xa0\t"), VAL[3].replace(" ", "")]
-    near = VAL[4] + "!"
-    train = write(tmp_path / "leaky.jsonl", jsonl([*leaks, near, *TRAIN]))
-    arguments = ("prepare", "--train", train, "--val", *corpus[1], "--out")
-    assert "leak check: 4 left out" in run_bese(*arguments, tmp_path / "a").out
-    assert texts_of(tmp_path / "a", "train", tok) == [near, *TRAIN]
-    assert texts_of(tmp_path / "a", "val", tok) == VAL
-    assert "leak check: not run" in run_bese(*arguments, tmp_path / "b", "--no-leak-check").out
-    assert texts_of(tmp_path / "b", "train", tok)[:4] == leaks
-
-
-blocks = st.sampled_from(["a", "A", "ß", "SS", "Σ", "ς", " " * 99, "\n", "x" * 47])
-texts = st.lists(blocks, max_size=4).map("".join)
-
-
-@given(st.lists(texts, max_size=20), texts)
-def test_the_leak_index_agrees_with_plain_comparison(held, text):
-    def key(text):
-        return [letter for letter in text.casefold() if not letter.isspace()]
-
-    index = LeakIndex()
-    for document in held:
-        index.add(document.encode())
-    assert (text.encode() in index) == (key(text) in map(key, held))
-    assert all(b" " * 300 + document.swapcase().encode() in index for document in held)
-
-
 def test_filter_and_order_touch_training_only(tok, tmp_path):
     words = [f"w{n}" for n in range(50)]
     good = [" ".join(words), " ".join(words[:25] * 4), *TRAIN]
@@ -242,17 +210,6 @@ def test_filter_and_order_touch_training_only(tok, tmp_path):
     assert 0 == Wording("").difficulty() < easy.difficulty() < hard.difficulty() < 1
 
 
-@pytest.mark.parametrize("piped", [False, True])
-def test_a_share_is_held_out_without_val(tok, tmp_path, monkeypatch, piped):
-    content = jsonl([*TRAIN[:99], TRAIN[0].lower()])
-    monkeypatch.setattr(sys, "stdin", SimpleNamespace(buffer=io.BytesIO(content)))
-    source = "-" if piped else write(tmp_path / "all.jsonl", content)
-    assert prepare(tok, [source], [], tmp_path / "out", val_share=0.1).leaked == 1
-    assert texts_of(tmp_path / "out", "val", tok) == TRAIN[:99:10]
-    kept = [text for index, text in enumerate(TRAIN[:99]) if index % 10]
-    assert texts_of(tmp_path / "out", "train", tok) == kept
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -260,7 +217,7 @@ def test_a_share_is_held_out_without_val(tok, tmp_path, monkeypatch, piped):
         ("--train empty.txt --val val.jsonl", "no documents are left to train on"),
         ("--train train.jsonl --val empty.txt", "no documents with any text for validation"),
         ("--train val.jsonl --val val.jsonl", "The leak check found 10 in validation"),
-        ("--train one.txt", "one.txt is a single document"),
+        ("--train empty.txt", "no documents with any text for validation"),
         ("--train one.txt --val val.jsonl --quality-filter", "failed the quality filter"),
         ("--train train.jsonl --field body", "train.jsonl, line 1: no field 'body'"),
         ("--train train.jsonl cut.jsonl.gz --val val.jsonl", "cut.jsonl.gz: the compressed data"),

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import bese
+from bese.archive.tokenizer_form import pack_streams, pack_tokenizer, unpack_tokenizer
 from bese.tokenizers.sentencepiece import learn_sentencepiece
 from model.export.archive import pack_array
-from model.export.tokenizer_form import pack_streams, pack_tokenizer, unpack_tokenizer
 from model.train.demo import demo_documents
 from tests.model.support import ROOT
 

@@ -13,6 +13,7 @@ import pytest
 
 import bese
 from bese.data.dataset import open_dataset
+from bese.data.manifest import read_manifest
 from bese.data.prepare import prepare
 from model.recipes import find_config, load_config
 from model.settings import flatten_config
@@ -23,6 +24,7 @@ from model.submit.shards_script import shards_script, tokenizer_name
 from model.submit.techniques import techniques, validity
 from model.train.folder import RunFolder
 from model.train.statements import final_pass
+from tests.bese.data.support import jsonl, prose, texts_of
 from tests.commands import bese_lm
 from tests.model.support import ROOT, finish, model_of, start, without_our_packages
 
@@ -102,6 +104,37 @@ def test_the_script_makes_the_shards_of_prepare(script_for, tmp_path, name, opti
     for fact in ("fingerprint", "lossless", "preparation", "val_bytes", "val_documents", "kind"):
         assert getattr(theirs, fact) == getattr(ours, fact)
     assert theirs.token_bytes.tolist() == ours.token_bytes.tolist()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["bese288", "sentencepiece"])
+def test_the_script_joins_fields_and_cuts_as_prepare_does(script_for, tmp_path, name):
+    texts = prose(30)
+    rows = [{"a": "Book", "b": "\n".join(texts)}, {"a": "ﬁ  Quote", "b": f"{texts[-1]}  ½ end "}]
+    with gzip.open(tmp_path / "docs.jsonl.gz", "wt") as file:
+        file.writelines(json.dumps(row) + "\n" for row in rows)
+    tokenizer = bese.learn(texts, name, 300) if name == "sentencepiece" else bese.load(name)
+    script_for(tokenizer, val_share=0.1, field=["a", "b"], normalization="challenge")
+    assert "not" not in make(tmp_path, "--val-share", 0.1, "--field", "a", "--field", "b")
+    ours, theirs = (read_manifest(tmp_path / each)["train"] for each in ("ours", "theirs"))
+    assert ours == theirs and (ours["documents"], ours["passages"]) == (3, 1)
+
+
+@pytest.mark.slow
+def test_the_script_makes_the_shards_of_a_released_prepare(run, tmp_path):
+    """Those hold every fifth document, and keep a passage of the first inside the last."""
+    texts, tokenizer = prose(9), bese.load("bese288")
+    texts.append(f"Quote: {texts[0]}")
+    (tmp_path / "docs.jsonl.gz").write_bytes(gzip.compress(jsonl(texts)))
+    result = RunFolder(run).saved_result()
+    released = {key: value for key, value in result.preparation.items() if key != "prepare_version"}
+    script = shards_script(replace(result, preparation=released), tokenizer)
+    (tmp_path / "make_shards.py").write_text(script)
+    tokenizer.save(tmp_path / "tokenizer.json")
+    make(tmp_path, "--val-share", 0.2)
+    assert texts_of(tmp_path / "theirs", "val", tokenizer) == texts[::5]
+    assert texts_of(tmp_path / "theirs", "train", tokenizer) == texts[1:5] + texts[6:]
+    assert open_dataset(tmp_path / "theirs").preparation["prepare_version"] == 1
 
 
 @pytest.mark.slow

@@ -317,6 +317,18 @@ def test_any_dataset_gives_what_its_text_would(dataset, tok, tmp_path, local):
     )
 
 
+@pytest.mark.parametrize(
+    ("field", "text"), [(["answer", "question"], "0 Uhr. Wann?"), (None, "user: Hallo, 0")]
+)
+def test_a_dataset_gives_joined_fields_and_chats(hub, tok, tmp_path, field, text):
+    rows = [{"question": "Wann?", "answer": f"{n} Uhr."} for n in range(2)]
+    for n, row in enumerate(rows):
+        row["messages"] = [{"role": "user", "content": f"Hallo, {n}"}]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), hub.folder / "train.parquet")
+    prepare_dataset(tok, tmp_path / "out", name=str(hub.folder), field=field, val_documents=1)
+    assert texts_of(tmp_path / "out", "val", tok) == [text]
+
+
 def test_a_dataset_that_breaks_off_resumes(dataset, tok, tmp_path, small_batches):
     options = {"name": dataset.repo, "val_documents": len(VAL)}
     dataset.breaks["train-00001-of-00002.parquet"] = 100

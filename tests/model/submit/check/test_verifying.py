@@ -15,7 +15,7 @@ from bese.data.dataset import open_dataset
 from bese.data.prepare import prepare
 from bese.data.shards import shard_header
 from model.submit.check.findings import Finding
-from model.submit.check.leaks import count_leaks, no_leak, quoted_share
+from model.submit.check.leaks import no_leak, search_leaks
 from model.submit.check.logs import TrainLog
 from model.submit.check.model import ModelChecks
 from model.submit.check.report import Check, open_submission
@@ -259,8 +259,8 @@ def test_training_on_validation_text_shows_and_fails(corpus, tmp_path):
 
 def test_case_and_white_space_hide_no_leak(corpus, tmp_path):
     shards = leaky_shards(corpus, tmp_path / "shards", "bese-words1024", lambda x: f" {x.upper()}")
-    assert count_leaks(open_dataset(shards), World(CPU)) == 1
-    assert count_leaks(open_dataset(corpus / "shards"), World(CPU)) == 0
+    assert search_leaks(open_dataset(shards), World(CPU))[0] == 1
+    assert search_leaks(open_dataset(corpus / "shards"), World(CPU)) == (0, 0)
 
 
 def test_a_copied_shard_is_a_leak(corpus, tmp_path):
@@ -274,16 +274,18 @@ def test_a_copied_shard_is_a_leak(corpus, tmp_path):
         shard_header(len(tokens)) + tokens.tobytes()
     )
     data = open_dataset(tmp_path)
-    assert count_leaks(data, World(CPU)) == 4 and not data.preparation["leak_check"]
+    assert search_leaks(data, World(CPU))[0] == 4 and not data.preparation["leak_check"]
 
 
 def test_validation_text_inside_one_training_document_is_a_leak(corpus, tmp_path):
     texts = [json.loads(line)["text"] for line in (corpus / "val.jsonl").read_text().splitlines()]
     (tmp_path / "all.txt").write_text("\n\n".join(texts))
-    prepare(bese.load("bese288"), [tmp_path / "all.txt"], [corpus / "val.jsonl"], tmp_path / "out")
+    inputs = bese.load("bese288"), [tmp_path / "all.txt", corpus / "train.jsonl"]
+    prepare(*inputs, [corpus / "val.jsonl"], tmp_path / "out", leak_check=False)
     found = no_leak(open_dataset(tmp_path / "out"), [], World(CPU))
-    assert found.status == "FAIL" and "a passage of 100.0%" in found.detail
-    assert quoted_share(open_dataset(corpus / "shards"), World(CPU)) == 0
+    assert found.status == "FAIL" and "100.0% of the validation text's passages" in found.detail
+    prepare(*inputs, [corpus / "val.jsonl"], tmp_path / "cut")
+    assert search_leaks(open_dataset(tmp_path / "cut"), World(CPU)) == (0, 0)
 
 
 def test_shards_with_no_manifest_are_known_by_every_token(corpus, tmp_path):
