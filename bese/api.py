@@ -41,7 +41,7 @@ def load(name_or_path: str | os.PathLike[str]) -> Tokenizer:
         if path.is_dir():
             raise BeseError(
                 f"the folder {path} holds no tokenizer and no {MODEL_NAME}. Name a tokenizer file, "
-                "a model file, or the folder of one finished run."
+                f"a model file, one finished run, or one of {', '.join(names)}."
             )
         with path.open("rb") as file:
             blob = file.read(LARGEST_FILE + 1)

@@ -35,8 +35,8 @@ def build(
         float, Option(metavar="X", help="What a part of an identifier counts for.")
     ] = Config.part_weight,
     join_anchors: Annotated[
-        bool, Option("--join-anchors", help="Let a token hold several anchors.")
-    ] = False,
+        bool | None, Option(help="Let a token hold several anchors. By default, with no baseline.")
+    ] = None,
     baseline: Annotated[
         str | None,
         Option(

@@ -120,7 +120,7 @@ def fineweb(
     split: Annotated[str | None, Option(metavar="NAME", help="With --dataset (train).")] = None,
     field: Field = None,
     val_documents: Annotated[
-        int | None, Option(metavar="N", help="With --dataset, the first N validate (50000).")
+        int | None, Option(metavar="N", help="With --dataset, the first N validate (50000, or 1%).")
     ] = None,
     revision: Annotated[str | None, Option(metavar="REF", help="A branch, tag or commit.")] = None,
     normalize: Normalize = "challenge",

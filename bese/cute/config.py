@@ -37,7 +37,9 @@ class Config:
     longest_anchor: int = 50
     longest_token: int = 64
     part_weight: float = 0.3
-    join_anchors: bool = False
+    join_anchors: bool | None = (
+        None  # None: if there is no baseline, as common words are then anchors
+    )
     baseline: str | None = None  # None: cl100k if it can be loaded
     licences: tuple[str, ...] = ()
     field: FieldNames = None
@@ -59,7 +61,7 @@ class Config:
             object.__setattr__(self, name, tuple(value))
         if not isinstance(self.part_weight, int | float) or not 0 <= self.part_weight <= 1:
             raise _refuse("part_weight", self.part_weight, "a number from 0 to 1")
-        if not isinstance(self.join_anchors, bool):
+        if not isinstance(self.join_anchors, bool | None):
             raise _refuse("join_anchors", self.join_anchors, "True or False")
         if self.baseline not in (None, *BASELINES):
             raise _refuse("baseline", self.baseline, " or ".join(BASELINES))

@@ -65,6 +65,8 @@ def build(
         progress_bar(progress) as show,
     ):
         baseline, cost = ranking.load_baseline(config.baseline)
+        joins = baseline == "none" if config.join_anchors is None else config.join_anchors
+        config = replace(config, join_anchors=joins, baseline=baseline)
         clock = _Clock(show)
         with clock.stage("collect"):
             texts, kept = _collect(sources, shards, config, workers, show)
@@ -77,9 +79,9 @@ def build(
         with clock.stage("learn"):
             merges = list(learning.learn(texts, anchors, config))
         with clock.stage("save"):
-            tokenizer = CuteTokenizer(config.specials, anchors, merges, config.join_anchors)
+            tokenizer = CuteTokenizer(config.specials, anchors, merges, joins)
             folder.write_tokenizer(tokenizer, draft)
-        used = replace(config, anchor_budget=config.most_anchors, baseline=baseline)
+        used = replace(config, anchor_budget=config.most_anchors)
         manifest = {
             "format": folder.MANIFEST_FORMAT,
             "version": folder.MANIFEST_VERSION,

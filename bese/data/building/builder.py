@@ -15,6 +15,7 @@ from bese.data.building.corpus import Corpus
 from bese.data.building.leaks import LeakIndex
 from bese.data.building.ordering import INDEX_ROW, write_sorted
 from bese.data.building.screen import (
+    COUNTS,
     KEPT,
     LEAKED,
     LOW_QUALITY,
@@ -184,7 +185,7 @@ class ShardBuilder:
             write_sorted(rows, unsorted, settings.shard_tokens, writer, self.show)
         return {
             "order": "easy-to-hard" if settings.easy_to_hard else "source",
-            **{key: state[key] for key in self.screen.counts()},
+            **{key: state[key] for key in COUNTS},
             **writer.close(),
         }
 

@@ -12,6 +12,7 @@ MIN_DISTINCT_SHARE = 0.25
 # Verdicts. All but the first are keys of the manifest, as the bytes of the passages are.
 KEPT, LEAKED, PASSAGES, LOW_QUALITY = "kept", "leaked", "passages", "low_quality"
 PASSAGE_BYTES = "passage_bytes"
+COUNTS = LEAKED, LOW_QUALITY, PASSAGES, PASSAGE_BYTES
 
 
 class Judged(NamedTuple):
@@ -57,9 +58,9 @@ class Screen:
 
     def counts(self) -> dict[str, int | None]:
         """For the manifest, before any document: 0, or None for what is not looked for."""
-        counted = {LEAKED: self.leak_check, LOW_QUALITY: self.quality_filter}
-        counted |= dict.fromkeys((PASSAGES, PASSAGE_BYTES), self.leak_check and self.cuts_passages)
-        return {key: 0 if wanted else None for key, wanted in counted.items()}
+        cuts = self.leak_check and self.cuts_passages
+        counted = zip(COUNTS, (self.leak_check, self.quality_filter, cuts, cuts), strict=True)
+        return {key: 0 if wanted else None for key, wanted in counted}
 
 
 def count_left_out(counts: dict[str, Any], judged: Iterable[Judged]) -> None:

@@ -10,7 +10,7 @@ from bese.data.hub.challenge import DecodedShards, RawDocuments, check_validatio
 from bese.data.hub.mirror import mirror_shards
 from bese.data.hub.remote import Repository
 from bese.data.hub.streamed import HubDataset
-from bese.data.official import OFFICIAL_SHARD_TOKENS, OFFICIAL_VAL_DOCUMENTS
+from bese.data.official import OFFICIAL_SHARD_TOKENS
 from bese.data.reading.records import FieldNames
 from bese.data.settings import Handling, Learn, Report, ShardSettings
 from bese.errors import BeseError
@@ -78,7 +78,7 @@ def prepare_dataset(
     split: str = "train",
     revision: str | None = None,
     field: FieldNames = None,
-    val_documents: int = OFFICIAL_VAL_DOCUMENTS,
+    val_documents: int | None = None,
     handling: Handling = DEFAULT_HANDLING,
 ) -> Report:
     """Make shards from a dataset on the Hub, or from a folder that `datasets` can load."""

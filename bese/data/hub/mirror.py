@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from bese.data.building.builder import report_finished
+from bese.data.building.screen import COUNTS
 from bese.data.building.workspace import open_workspace
 from bese.data.hub.challenge import MODEL, check_validation, published_shards, tokens_in
 from bese.data.hub.remote import RemoteFile, Repository
@@ -55,7 +56,7 @@ def mirror_shards(
         for split in ("val", "train"):
             described = _describe(find_shards(folder, split), manifest["tokenizer"], workers)
             manifest[split] = described | manifest[split] | {"shards": described["shards"]}
-        manifest["train"] |= {"order": "source", "leaked": None, "low_quality": None}
+        manifest["train"] |= {"order": "source"} | dict.fromkeys(COUNTS)
         space.publish(manifest, b64decode(manifest["tokenizer"]["base64"]))
     return Report.of(manifest, outcome)
 

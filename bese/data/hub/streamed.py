@@ -9,6 +9,7 @@ from typing import Any
 
 from bese.data.building.corpus import Corpus, file_identity
 from bese.data.building.workspace import InterruptedRun
+from bese.data.official import OFFICIAL_VAL_DOCUMENTS
 from bese.data.reading.inputs import list_files
 from bese.data.reading.records import FieldNames, RecordError, as_fields, column_of, record_text
 from bese.errors import BeseError, first_line
@@ -42,12 +43,12 @@ class HubDataset(Corpus):
         split: str,
         revision: str | None,
         field: FieldNames,
-        val_documents: int,
+        val_documents: int | None,
     ) -> None:
-        if val_documents < 1:
+        if val_documents is not None and val_documents < 1:
             raise BeseError(f"--val-documents is {val_documents}. Give 1 or more.")
         self._name, self._subset, self._split = name, subset, split
-        self._fields, self._val_documents = as_fields(field), val_documents
+        self._fields, self._val_documents = as_fields(field), val_documents or 0
         self._revision, version, self._waits = None, None, 0
         if Path(name).is_dir():
             version, name = file_identity(list_files(name)), Path(name).resolve().name
@@ -111,7 +112,14 @@ class HubDataset(Corpus):
             except Exception as error:  # datasets passes on those of every library beneath it
                 self._wait_or_stop(error)
 
+    def _usual_validation(self) -> int:
+        """As many rows as the challenge has, or 1% where that would be over a fifth of them."""
+        enough = 5 * OFFICIAL_VAL_DOCUMENTS
+        rows = sum(1 for _ in islice(self._documents(0), enough))
+        return OFFICIAL_VAL_DOCUMENTS if rows == enough else max(1, rows // 100)
+
     def validation(self, scratch: Path) -> Iterator[str]:
+        self._val_documents = self._val_documents or self._usual_validation()
         documents, found = self._documents(0), 0
         for text, _ in islice(documents, self._val_documents):
             found += 1

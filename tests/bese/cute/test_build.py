@@ -148,6 +148,17 @@ def test_a_stored_build_loads_and_a_new_one_takes_only_its_corpus_away(run, vers
     assert [*contents("old/shards")] == ["shard-00007.jsonl.gz"]
 
 
+def test_anchors_may_join_where_there_is_no_baseline(run):
+    sizes = []
+    for flag, joins in ("", True), ("--no-join-anchors", False):
+        run(f"{BUILD} --corpus code --output out {flag}").ok()
+        assert (
+            bese.load("out").join_anchors is manifest_of("out")["config"]["join_anchors"] is joins
+        )
+        sizes.append(len(bese.load("out").encode_stream(code(30))))
+    assert sizes[0] < sizes[1]
+
+
 def test_a_corpus_full_of_a_special_token_s_name_builds(tmp_path):
     texts = {f"{n}.txt": f"story {n}<|endoftext|>{n * 7} next <|{n}" for n in range(30)}
     source = write_files(tmp_path / "code", texts)

@@ -96,7 +96,7 @@ def test_published_shards_are_kept_and_described_as_ours_are(repo, pieces, tmp_p
     prepare_fineweb(pieces, made, replace(ALL, shard_tokens=SHARD), repo=repo.repo)
     one, other = (json.loads((out / "manifest.json").read_text()) for out in (kept, made))
     assert one["val"] == other["val"] and one["tokenizer"] == other["tokenizer"]
-    assert one["train"] == other["train"] | {"leaked": None}
+    assert one["train"] == other["train"] | dict.fromkeys(["leaked", "passages", "passage_bytes"])
     assert open_dataset(kept).fingerprint == open_dataset(made).fingerprint
     assert prepare_fineweb(None, kept, source="shards", repo=repo.repo).outcome == "unchanged"
 
@@ -327,6 +327,13 @@ def test_a_dataset_gives_joined_fields_and_chats(hub, tok, tmp_path, field, text
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), hub.folder / "train.parquet")
     prepare_dataset(tok, tmp_path / "out", name=str(hub.folder), field=field, val_documents=1)
     assert texts_of(tmp_path / "out", "val", tok) == [text]
+
+
+def test_a_small_dataset_keeps_most_for_training(dataset, tok, tmp_path, monkeypatch):
+    report = prepare_dataset(tok, tmp_path / "small", name=str(dataset.folder))
+    assert (report.val.documents, report.train.documents) == (1, len(VAL + TRAIN) - 1)
+    monkeypatch.setattr("bese.data.hub.streamed.OFFICIAL_VAL_DOCUMENTS", 20)
+    assert prepare_dataset(tok, tmp_path / "large", name=str(dataset.folder)).val.documents == 20
 
 
 def test_a_dataset_that_breaks_off_resumes(dataset, tok, tmp_path, small_batches):
