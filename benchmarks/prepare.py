@@ -54,15 +54,13 @@ def main() -> None:
     parser.add_argument("--val", nargs="+", required=True, help="validation documents")
     parser.add_argument("--sizes", nargs="+", type=int, default=[200, 2000], help="in MB")
     parser.add_argument("--tokenizer", default=DEFAULT_TOKENIZER)
-    parser.add_argument(
-        "--against", type=Path, help=f"another checkout, to run in turn with {DEFAULT_TOKENIZER}"
-    )
+    parser.add_argument("--against", type=Path, help="another checkout, to run in turn")
     options, flags = parser.parse_known_args()
     entries = [("this", Path(__file__).resolve().parents[1], options.tokenizer)]
     if options.against:
         if not (options.against / "bese").is_dir():
             parser.error(f"{options.against} is not a checkout")
-        entries.append((options.against.name, options.against, DEFAULT_TOKENIZER))
+        entries.append((options.against.name, options.against, options.tokenizer))
     documents = list(read_documents(options.text))
     print("| checkout | JSONL, MB | seconds | MB/s | CPU seconds | peak memory, MB |")
     print("|---|---:|---:|---:|---:|---:|")
