@@ -363,7 +363,10 @@ def test_a_dataset_whose_rate_limit_never_lifts_gets_one_error(dataset, tok, tmp
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("--dataset someone/data", "has 170 documents, and validation takes the first 50,000"),
+        (
+            "--dataset someone/data --val-documents 500",
+            "has 170 documents, and validation takes the first 500",
+        ),
         ("--dataset someone/data --field body", "row 1: no field 'body' (found: 'id', 'Text')"),
         ("--dataset someone/data --split test", "Bad split: test"),
         ("--dataset someone/else", "cannot read the dataset someone/else"),
