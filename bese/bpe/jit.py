@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba import extending
+from numba.core.caching import FunctionCache
 
 # numba renews a cached loop only when the loop's own file changes, though the loop holds a copy of
 # all that it calls. A checksum of this folder in the cache's name covers the callees too.
@@ -24,14 +26,22 @@ intrinsic: Callable[[Any], Callable[..., Any]] = extending.intrinsic
 PADDING = bytes(16)  # loops read up to two 64-bit words past a document's end
 
 
+class _KernelCache(FunctionCache):
+    """Before it loads a loop, numba imports all that it could compile, which takes 0.4 s. A kernel
+    calls none of that. If the loop is not in the cache, the compiler does the imports itself."""
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        return super().load_overload(sig, target_context.subtarget(refresh=lambda: None))
+
+
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """A loop that Python calls. It allocates nothing, so arrays need no reference counts."""
     function.__qualname__ += f"_{_SOURCES:08x}"
     options: dict[str, Any] = {"nogil": True, "_nrt": False, "no_cfunc_wrapper": True}
-    try:
-        return numba.njit(cache=True, **options)(function)
-    except RuntimeError:  # neither the package's folder nor the user's cache can be written
-        return numba.njit(**options)(function)
+    loop: Any = numba.njit(**options)(function)
+    with suppress(RuntimeError):  # neither the package's folder nor the user's cache can be written
+        loop._cache = _KernelCache(function)
+    return loop
 
 
 def step(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,6 +1,8 @@
 """Every engine gives the ids of plain BPE."""
 
 import random
+import subprocess
+import sys
 from dataclasses import replace
 from itertools import pairwise
 
@@ -181,3 +183,15 @@ def test_a_word_too_long_for_the_queue_is_refused(learned, monkeypatch):
     monkeypatch.setattr(merging, "LONGEST_WORD", 20_000)
     with pytest.raises(bese.BeseError, match="30,000 bytes in a row"):
         learned("bytes").encode("a" * 30_000)
+
+
+@pytest.mark.slow
+def test_compiled_loops_load_without_the_compiler():
+    program = """
+import sys, bese
+for tok in (*map(bese.load, ["bese288", "bese-words1024", "cute"]), bese.learn(["tea, tea"])):
+    assert tok.decode(tok.encode("Green tea")) == "Green tea"
+print("numba.np.arraymath" in sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)  # it may have to compile
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"
