@@ -42,10 +42,21 @@ def build_table(base: int, merges: np.ndarray, shortcuts: Sequence[int] = ()) ->
 
 
 @step
+def _look_up(table: MergeTable, left: int, right: int) -> int:
+    """The id less one. It is at least EMPTY if the slot is free, or another row's."""
+    return table.slots[at(wide(table.rows[at(left)]) + wide(right))] ^ wide(left) << 16
+
+
+@step
 def merged(table: MergeTable, left: int, right: int) -> int:
     """The id that joins two tokens, or NO_MERGE."""
-    slot = table.slots[at(wide(table.rows[at(left)]) + wide(right))]
-    return min(slot ^ wide(left) << 16, EMPTY) + 1
+    return min(_look_up(table, left, right), EMPTY) + 1
+
+
+@step
+def merges_below(table: MergeTable, left: int, right: int, limit: int) -> bool:
+    """`merged(table, left, right) < limit`, for a limit up to NO_MERGE."""
+    return _look_up(table, left, right) < limit - 1
 
 
 @kernel

@@ -38,7 +38,7 @@ def build_trie(symbols: np.ndarray, edges: np.ndarray, values: np.ndarray) -> np
     keys = [text[2 * start : 2 * end] for start, end in pairwise(edges.tolist())]
     order = np.array(sorted(range(len(keys)), key=keys.__getitem__), np.int64)
     entries = _Entries(symbols.astype(np.uint16), edges, order)
-    size = 4 * MARGIN
+    size = 2 * MARGIN + len(symbols)
     while True:
         ranges, children = np.empty((size, 2), np.int32), np.empty((MARGIN + 1, 2), np.int64)
         draft = _Draft(np.zeros(size, np.int64), ranges, np.zeros(size, np.bool_), children)
@@ -48,10 +48,15 @@ def build_trie(symbols: np.ndarray, edges: np.ndarray, values: np.ndarray) -> np
 
 
 @step
-def child(trie: np.ndarray, node: int, symbol: int) -> int:
-    """The node below `node`, or 0."""
-    cell = trie[at((node >> 32) + symbol)]
-    return cell if cell >> 16 & 0xFFFF == symbol else 0
+def cell_below(trie: np.ndarray, node: int, symbol: int) -> int:
+    """The child of `node`, if `is_child` says so. The next look-up need not wait for that test."""
+    return trie[at((node >> 32) + symbol)]
+
+
+@step
+def is_child(cell: int, symbol: int) -> bool:
+    """For a symbol other than 0, which free cells name."""
+    return np.uint16(cell >> 16) == np.uint16(symbol)
 
 
 @step
