@@ -1,16 +1,20 @@
 """`cute` against other tokenizers, on the held-out projects that code_corpus.py gathers.
 
     python benchmarks/code_tokenizers.py CORPUS [--package PYTHON] [--variants]
+    python benchmarks/code_tokenizers.py --race PROJECT...
 
-It needs tiktoken and transformers. The `cute-tokenizer` package wants an older transformers, so it
-lives in an environment of its own.
+The second form gives only the speed against cl100k, on any folders of source files. Both need
+tiktoken, and the first needs transformers. The `cute-tokenizer` package wants an older
+transformers, so it lives in an environment of its own.
 """
 
 import argparse
 import json
 import subprocess
 import tempfile
+import time
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
@@ -25,6 +29,7 @@ from bese.data.documents import read_documents
 from bese.tokenizers.cute import SPECIALS, CuteTokenizer
 
 LANGUAGES = ("python", "javascript", "typescript", "rust", "go")
+SUFFIXES = (".py", ".js", ".mjs", ".cjs", ".jsx", ".ts", ".tsx", ".rs", ".go")
 PEERS = {
     "cl100k": "tiktoken:cl100k_base",
     "o200k": "tiktoken:o200k_base",
@@ -73,6 +78,31 @@ def run_package(python: str, texts: list[list[str]]) -> list[Cell]:
     return [Cell(*row) for row in json.loads(output)]
 
 
+def first_pass(name: str, project: Path) -> tuple[float, float]:
+    """For a new process: seconds until the tokenizer is ready, and MB/s in its first pass."""
+    paths = (path for path in sorted(project.rglob("*")) if path.suffix in SUFFIXES)
+    texts = [path.read_bytes().decode(errors="replace") for path in paths if path.is_file()]
+    started = time.perf_counter()
+    tokenizer = load_peer(PEERS[name]) if name in PEERS else bese.load(name)
+    tokenizer.encode("")
+    return time.perf_counter() - started, measure("", tokenizer, texts, 1).megabytes_per_second
+
+
+def race(projects: list[Path], rounds: int) -> None:
+    """Each pass has its own process, so no project finds caches that another has warmed."""
+    print("| project | cute, MB/s | cl100k | ratio | slowest round | cute, s to load | cl100k |")
+    print("|---" * 7 + "|")
+    with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
+        for project in projects:
+            names = ["cute", "cl100k"] * rounds
+            loads, speeds = zip(*pool.map(first_pass, names, [project] * len(names)), strict=True)
+            ratios = [ours / peer for ours, peer in zip(speeds[::2], speeds[1::2], strict=True)]
+            figures = [median(speeds[::2]), median(speeds[1::2]), median(ratios), min(ratios)]
+            figures += [median(loads[::2]), median(loads[1::2])]
+            row = [f"{project.parent.name}/{project.name}", *(f"{each:.2f}" for each in figures)]
+            print(f"| {' | '.join(row)} |", flush=True)
+
+
 def variants(train: Path) -> Iterator[tuple[str, bese.Tokenizer]]:
     with tempfile.TemporaryDirectory() as folder:
         for name, config in VARIANTS.items():
@@ -85,32 +115,29 @@ def variants(train: Path) -> Iterator[tuple[str, bese.Tokenizer]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("corpus", type=Path)
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("corpus", type=Path, nargs="?")
+    source.add_argument("--race", type=Path, nargs="+", metavar="PROJECT")
     parser.add_argument("--split", choices=("test", "tune"), default="test")
     parser.add_argument("--package", help="a Python with cute-tokenizer")
     parser.add_argument("--variants", action="store_true", help="also learn other settings")
-    parser.add_argument("--rounds", type=int, default=5, help="of the race against cl100k")
+    parser.add_argument("--rounds", type=int, default=3, help="of the race against cl100k")
     options = parser.parse_args()
+    if options.race:
+        race(options.race, options.rounds)
+        return
     folders = [options.corpus / options.split / language for language in LANGUAGES]
     files = [sorted(filter(Path.is_file, folder.rglob("*"))) for folder in folders]
     texts = [[path.read_bytes().decode() for path in paths] for paths in files]
     sizes = [sum(path.stat().st_size for path in paths) for paths in files]
 
-    rounds = [
-        (run(bese.load("cute"), texts), run(load_peer(PEERS["cl100k"]), texts))
-        for _ in range(options.rounds)
-    ]
-    for column, language in enumerate(LANGUAGES):
-        ratios = [peer[column].seconds / ours[column].seconds for ours, peer in rounds]
-        print(
-            f"{language}: {len(files[column]):,} files, {sizes[column]:,} bytes; cute encodes "
-            f"{median(ratios):.2f} times as fast as cl100k ({min(ratios):.2f} to {max(ratios):.2f})"
-        )
+    race([project for folder in folders for project in sorted(folder.iterdir())], options.rounds)
+    cl100k = run(load_peer(PEERS["cl100k"]), texts)
 
     def show(name: str, cells: list[Cell]) -> None:
         figures = [
             f"{size / cell.tokens:.3f} ({base.tokens / cell.tokens:.3f})"
-            for size, cell, base in zip(sizes, cells, rounds[0][1], strict=True)
+            for size, cell, base in zip(sizes, cells, cl100k, strict=True)
         ]
         restored = sum(cell.restored for cell in cells)
         speed = sum(sizes) / 1e6 / sum(cell.seconds for cell in cells)

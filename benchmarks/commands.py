@@ -2,7 +2,7 @@
 
     python benchmarks/commands.py --text web.jsonl.gz --code some/project [--only 'lm-*' encode]
 
-The inputs are cut from the start of your text and of your source files. Processor seconds include
+The inputs are cut from the start of your text and of your Python files. Processor seconds include
 a command's children, and memory is the peak of its largest process. The first rows are the floor.
 """
 
@@ -119,8 +119,12 @@ SIZED = {
         "model.fit('demo', 'out/prepare', 'out/py-fit', settings={{'train.iterations': {steps}}})"
     ),
     "py-score": python(LM + "lm.score(open('val.txt').read())"),
-    "py-score-shards": python("import model; model.load('out/lm-train').score_shards('out/prepare')"),
-    "py-log-probs": python(LM + "text = open('val.txt').read(); lm.log_probs(text); lm.tokens(text)"),
+    "py-score-shards": python(
+        "import model; model.load('out/lm-train').score_shards('out/prepare')"
+    ),
+    "py-log-probs": python(
+        LM + "text = open('val.txt').read(); lm.log_probs(text); lm.tokens(text)"
+    ),
     "py-generate": python(LM + "lm.generate('The', tokens={stepwise})"),
 }
 CASES = FIXED | SIZED
@@ -201,7 +205,7 @@ def measure(line: str, folder: Path) -> tuple[float, float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", nargs="+", required=True, help="10 MB of documents, or more")
-    parser.add_argument("--code", nargs="+", required=True, help="folders with 4 MB of Python")
+    parser.add_argument("--code", nargs="+", required=True, help="folders with 4 MB of .py files")
     parser.add_argument("--only", nargs="+", default=["*"], help=f"of {', '.join(CASES)}")
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
     options = parser.parse_args()
