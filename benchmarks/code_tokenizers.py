@@ -82,6 +82,8 @@ def first_pass(name: str, project: Path) -> tuple[float, float]:
     """For a new process: seconds until the tokenizer is ready, and MB/s in its first pass."""
     paths = (path for path in sorted(project.rglob("*")) if path.suffix in SUFFIXES)
     texts = [path.read_bytes().decode(errors="replace") for path in paths if path.is_file()]
+    if not any(texts):
+        raise SystemExit(f"{project} holds no source files. Name a project's folder.")
     started = time.perf_counter()
     tokenizer = load_peer(PEERS[name]) if name in PEERS else bese.load(name)
     tokenizer.encode("")
