@@ -17,6 +17,7 @@ class RunOrder:
         self.running: set[str] = set()
         self.circular: set[Variable] = set()  # imported from a module that has not finished
         self.waiting: list[tuple[Statement, ImportSite]] = []
+        self.defining = {each for v in reach.read for each, found in v.bindings if found is None}
         self.run(lineage(entry))
         for statement, site in self.waiting:
             self.run_early(statement, site)
@@ -64,8 +65,7 @@ class RunOrder:
     def disturbs(self, statement: Statement) -> bool:
         """Whether it is there for what it does, and does that outside its module's own objects."""
         variables = self.reach.module(statement.source.module).top.variables
-        defines = any((statement, None) in variable.bindings for variable in self.reach.read)
-        if defines and isinstance(statement.node, Simple):
+        if statement in self.defining and isinstance(statement.node, Simple):
             return False
         own = {v.name for v in variables.values() if v.bindings and not v.imports}
         return any(len(path) == 1 or path[0] not in own for path in self.reach.effects(statement))
