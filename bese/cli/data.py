@@ -1,7 +1,5 @@
 """`bese prepare` and `bese fineweb`. Imports wait until a command runs, so others start fast."""
 
-import atexit
-import gc
 import re
 from decimal import Decimal
 from pathlib import Path
@@ -60,7 +58,6 @@ def prepare(
     overwrite: Overwrite = False,
 ) -> None:
     """Turn your own files into training shards. Run it again to resume."""
-    _collect_less()
     from bese.data.prepare import prepare as run
 
     if val and val_share is not None:
@@ -177,12 +174,6 @@ def fineweb(
             chosen, out, settings, check_counts=check_counts, **of_challenge, **common
         )
     _print_report(report, out)
-
-
-def _collect_less() -> None:
-    """numba loads many objects that all stay. Searching them for garbage is a third of start-up."""
-    gc.set_threshold(100_000)
-    atexit.register(gc.freeze)
 
 
 def _file_digest(tokenizer: str | None) -> str | None:

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from bese.errors import BeseError, describe_error, enough_cpu_memory
+from bese.garbage import collect_less
 
 LIST_OPTIONS = ("--train", "--val", "--corpus")
 
@@ -58,6 +59,7 @@ def spread_lists(arguments: Sequence[str]) -> list[str]:
 
 def run_app(app: typer.Typer, name: str, arguments: Sequence[str] | None = None) -> None:
     """Run a command line and exit with its status."""
+    collect_less()
     try:
         with enough_cpu_memory():
             app(spread_lists(sys.argv[1:] if arguments is None else arguments), prog_name=name)

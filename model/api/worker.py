@@ -10,6 +10,7 @@ from typing import Any
 
 from bese.errors import BeseError, cause_of, enough_cpu_memory
 from bese.files import write_atomic
+from bese.garbage import collect_less
 from model.submit.runs.training import train_run
 from model.train.runlog import PrintMonitor
 from model.train.terminal import forgive_lost_output, on_stop_signals
@@ -33,6 +34,7 @@ def train(request: dict[str, Any]) -> dict[str, Any]:
 
 
 def main(request: str, answer: str) -> None:
+    collect_less()
     forgive_lost_output()
     Thread(target=stop_with_the_caller, daemon=True).start()
     # Outside the training loop, a signal leaves by way of the blocks that clean up.
