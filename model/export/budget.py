@@ -25,7 +25,7 @@ SMALL_SLACK = 64  # bytes. Closer than this, a size follows chance more than the
 SEARCH_TRIES = 16
 TIGHT_BITS = 3.0  # a weight
 # The smallest file of a trained model is over this share of a random one's, rounded to the nearest.
-LEAST_SHARE = {"nearest": 0.9, "gptq": 0.9, "trellis": 0.7}
+LEAST_SHARE = {"nearest": 0.9, "gptq": 0.9, "trellis": 0.75}
 
 
 @dataclass(frozen=True)

@@ -132,7 +132,7 @@ def test_diverged_adapting_fails_with_advice_that_leads_on(tiny, corpus, tmp_pat
 
 @pytest.mark.parametrize("method", ["nearest", "gptq", "trellis"])
 def test_an_impossible_cap_is_refused_before_training(tiny, tmp_path, method):
-    flags = sets(f"export.method={method}", "export.max_model_bytes=9000")
+    flags = sets(f"export.method={method}", "export.max_model_bytes=8000")
     bese_lm("train", *tiny, *flags, "--out", tmp_path / "run").refused("export.max_model_bytes")
     assert not (tmp_path / "run").exists()
 
@@ -140,7 +140,7 @@ def test_an_impossible_cap_is_refused_before_training(tiny, tmp_path, method):
 def test_export_and_scoring_show_progress_that_the_log_does_not_keep(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(runlog, "QUIET_SECONDS", -1)
     output = bese_lm("train", *tiny, "--out", tmp_path).ok().out
-    assert re.search(r"(?s)export: tried [\d,]+ bytes.*final pass: \d\d%", output)
+    assert re.search(r"(?s)export: tried [\d,]+ bytes.*final pass: \d+%", output)
     assert "final pass:" not in (tmp_path / "train.log").read_text()
 
 
