@@ -47,6 +47,14 @@ def as_text(value: object, name: str) -> str:
 
 
 def as_documents(texts: str | Iterable[str]) -> Iterator[str]:
+    if hasattr(texts, "readline"):
+        raise BeseError(
+            "texts is an open file, which may hold one document or one on each line. Pass "
+            "file.read() for one, list(file) for the lines, or "
+            "bese.data.documents.read_documents([path]) to read it as `bese-lm eval` does."
+        )
+    if hasattr(texts, "columns"):  # a data frame yields their names
+        raise BeseError('texts is a table. Pass the column with the text, such as table["text"].')
     if isinstance(texts, bytes | bytearray | Mapping) or not isinstance(texts, Iterable):
         raise BeseError(
             f"texts must be a str or an iterable of them, not {type(texts).__name__}. "

@@ -10,9 +10,10 @@ from typing import Any, TypeVar
 import bese
 from bese.errors import BeseError, cause_of
 from bese.text_files import read_json_object, read_text_file
+from model.api.mismatch import completed
 from model.api.paths import find_model_file, is_run, runs_below
 from model.export.archive import ARCHIVE_PREFIX, Archive
-from model.export.modelfile import OtherNetworkError, decode_model, open_model
+from model.export.modelfile import OtherNetworkError, decode_model, open_model, stored_text
 from model.settings import Settings
 from model.submit.script import stated_settings
 from model.train.folder import RunFolder
@@ -44,6 +45,8 @@ class ModelFacts:
     model_sha256: str
     parameters: int
     tokenizer: TokenizerFacts
+    normalization: str | None  # of the training text; None is unknown
+    crlf: bool | None
     ngram_pairs: int
     recurrent: bool
     other_network: str | None  # why this package cannot run it
@@ -101,6 +104,7 @@ def describe_model(path: Path) -> ModelFacts:
     meta, weights = archive.meta, weights_in(archive)
     stored = archive.arrays["tokenizer"].tobytes()
     tokenizer, digest = bese.loads(stored), hashlib.sha256(stored).hexdigest()
+    text = completed(stored_text(archive, source), path)
     return ModelFacts(
         path=source,
         version=ARCHIVE_PREFIX.unpack_from(blob)[1],
@@ -108,6 +112,8 @@ def describe_model(path: Path) -> ModelFacts:
         model_sha256=hashlib.sha256(blob).hexdigest(),
         parameters=sum(weight.parameters for weight in weights),
         tokenizer=TokenizerFacts(tokenizer.kind, tokenizer.vocab_size, tokenizer.lossless, digest),
+        normalization=text.normalization,
+        crlf=text.crlf,
         ngram_pairs=len(archive.arrays.get("ngram.after_pair", ())),
         recurrent=meta["recurrent"],
         other_network=other_network,

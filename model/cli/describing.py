@@ -50,6 +50,8 @@ def model_table(facts: "ModelFacts") -> str:
             ("sha256", facts.model_sha256),
             ("parameters", f"{facts.parameters:,}"),
             ("tokenizer", f"{tokenizer.kind}, {tokenizer.vocab_size:,} tokens, {restores}"),
+            ("normalization", facts.normalization or "unknown"),
+            ("CRLF lines", "unknown" if facts.crlf is None else shown(facts.crlf)),
             ("n-gram pairs", f"{facts.ngram_pairs:,}"),
             ("recurrent", shown(facts.recurrent)),
             ("network", facts.other_network or "this package's"),

@@ -3,6 +3,9 @@
 import json
 import math
 import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -10,7 +13,8 @@ from typer import Argument, Option
 
 from bese.cli.shared import AsJson, Field, printable, whole_output
 from bese.errors import BeseError
-from model.cli.options import Assignments, DataFolder, ModelFile
+from bese.progress import progress_bar
+from model.cli.options import Assignments, DataFolder
 from model.settings import note_unread_variables, parse_assignments, with_implied
 
 if TYPE_CHECKING:
@@ -23,12 +27,51 @@ Source = Annotated[Path, Argument(metavar="FILE", help="The file to read, or - f
 Target = Annotated[
     Path, Option("--out", metavar="FILE", help="The file to write, or - for stdout.")
 ]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace the file that --out names.")]
+
+PROGRESS_SECONDS = 10  # between two lines, where there is no terminal for a bar
 
 
-def open_model(path: Path, assignments: list[str] | None, world: "World") -> "LanguageModel":
-    from model.api.loaded import LanguageModel
+@contextmanager
+def progress(verb: str, wanted: bool = True) -> Iterator[Callable[[float], None]]:
+    """On stderr. It takes the share that is done. Work of a few seconds leaves no trace."""
+    began = shown = time.monotonic()
 
-    return LanguageModel(path, parse_assignments(assignments or []), "--set", world)
+    def show(share: float) -> None:
+        nonlocal shown
+        bar(verb, share, "")
+        if lines and (now := time.monotonic()) - shown >= PROGRESS_SECONDS:
+            shown = now
+            print(f"{verb}: {share:.0%} after {now - began:.0f} s", file=sys.stderr, flush=True)
+
+    lines = wanted and not sys.stderr.isatty()
+    with progress_bar(wanted) as bar:
+        yield show
+
+
+@contextmanager
+def open_model(
+    path: Path, assignments: list[str] | None, world: "World", verb: str
+) -> Iterator["LanguageModel"]:
+    from model.api.loaded import Caller, LanguageModel
+
+    def note(message: str) -> None:
+        if world.rank == 0:
+            print(printable(f"note: {message}"), file=sys.stderr)
+
+    with progress(verb, wanted=world.rank == 0) as show:
+        caller = Caller("--set", "add --normalize {}", note, show)
+        yield LanguageModel(path, parse_assignments(assignments or []), world, caller)
+
+
+def require_free(out: Path, overwrite: bool, *inputs: Path) -> None:
+    """An empty file, as `mktemp` or a redirection makes it, has nothing to lose."""
+    if str(out) == "-" or not out.is_file():
+        return
+    if any(path.exists() and out.samefile(path) for path in inputs):
+        raise BeseError(f"--out {out} is also an input. Name another file.")
+    if out.stat().st_size and not overwrite:
+        raise BeseError(f"--out {out} exists. Name another file, or replace it with --overwrite.")
 
 
 def require_one_text(
@@ -54,6 +97,7 @@ def format_score(score: "TextScore", as_json: bool, with_documents: bool) -> str
             "lossless": score.lossless,
             "normalization": score.normalization,
         }
+        report |= {"mismatch": score.mismatch} if score.mismatch else {}
         extent = {"val_documents": score.documents, "sample": score.sample}
         return json.dumps(report | extent if with_documents else report)
     return (
@@ -62,6 +106,7 @@ def format_score(score: "TextScore", as_json: bool, with_documents: bool) -> str
         f"val_bytes:{score.bytes} normalization:{score.normalization}"
         + f" val_documents:{score.documents}" * with_documents
         + " sample" * score.sample
+        + " mismatch" * bool(score.mismatch)
         + " lossy" * (not score.lossless)
     )
 
@@ -89,8 +134,7 @@ def evaluate(
     from bese.data.documents import read_documents
     from model.world import join_world
 
-    with join_world() as world:
-        lm = open_model(model_file, assignments, world)
+    with join_world() as world, open_model(model_file, assignments, world, "scoring") as lm:
         if data:
             score = lm.score_shards(data, documents=documents)
         else:
@@ -115,16 +159,17 @@ def convert(
     source: Path,
     out: Path,
     sets: list[str] | None,
+    overwrite: bool,
     verb: str,
     split: bool = False,
 ) -> None:
-    from model.cli.monitors import token_progress
+    from model.api.paths import find_model_file
     from model.evaluate.compression import Compressor
     from model.evaluate.settings import with_settings
     from model.world import local_device
 
-    if out.is_file() and any(f.exists() and out.samefile(f) for f in (model_file, source)):
-        raise BeseError(f"--out {out} is also an input. Name another file.")
+    model_file = find_model_file(model_file)
+    require_free(out, overwrite, model_file, source)
     compressor = Compressor(model_file.read_bytes(), str(model_file), local_device())
     settings = with_implied(parse_assignments(sets or []))
     scoring = with_settings(compressor.model, settings, "--set").scoring
@@ -133,13 +178,17 @@ def convert(
         before = "".join(documents).encode(errors="replace")
     else:
         before = sys.stdin.buffer.read() if str(source) == "-" else source.read_bytes()
-    with whole_output(out) as file, token_progress(verb) as advance:
+    with whole_output(out) as file:
         if verb == "compress":
-            after = compressor.compress(
-                documents if split else before, str(source), scoring, advance
-            )
+            with progress("compressing") as show:
+                text = documents if split else before
+                after = compressor.compress(text, str(source), scoring, show)
+            with progress("verifying") as show:
+                compressor.verify(after, str(source), show)
         else:
-            after = compressor.decompress(before, str(source), advance)
+            with progress("decompressing") as show:
+                after = compressor.decompress(before, str(source), show)
+        require_free(out, overwrite)  # minutes may have passed
         file.write(after)
     plain, packed = (before, after) if verb == "compress" else (after, before)
     rate = f", {8 * len(packed) / len(plain):.4f} bits per byte" if plain else ""
@@ -147,7 +196,7 @@ def convert(
 
 
 def compress(
-    model_file: ModelFile,
+    model_file: Model,
     source: Source,
     out: Target,
     assignments: Assignments = None,
@@ -155,16 +204,21 @@ def compress(
         bool,
         Option("--as-documents", help="Read FILE as eval does. It comes back as JSON lines."),
     ] = False,
+    overwrite: Overwrite = False,
 ) -> None:
     """Compress any file with a model's predictions. Its size is the proof of the score."""
-    convert(model_file, source, out, assignments, "compress", as_documents)
+    convert(model_file, source, out, assignments, overwrite, "compress", as_documents)
 
 
 def decompress(
-    model_file: ModelFile, source: Source, out: Target, assignments: Assignments = None
+    model_file: Model,
+    source: Source,
+    out: Target,
+    assignments: Assignments = None,
+    overwrite: Overwrite = False,
 ) -> None:
     """Restore a compressed file. It carries the eval settings that it was made with."""
-    convert(model_file, source, out, assignments, "decompress")
+    convert(model_file, source, out, assignments, overwrite, "decompress")
 
 
 def sample(
@@ -181,16 +235,20 @@ def sample(
 
     if not math.isfinite(temperature):
         raise BeseError(f"--temperature is {temperature}. Give a number such as 0.8.")
-    lm = open_model(model_file, assignments, World())
-    text = lm.generate(prompt, tokens=tokens, temperature=temperature, top_k=top_k, seed=seed)
+    with open_model(model_file, assignments, World(), "sampling") as lm:
+        text = lm.generate(prompt, tokens=tokens, temperature=temperature, top_k=top_k, seed=seed)
     print(printable(text, keep="\n\t"))
 
 
 def safetensors(
-    model_file: Model, out: Annotated[Path, Option(metavar="FILE", help="The file to write.")]
+    model_file: Model,
+    out: Annotated[Path, Option(metavar="FILE", help="The file to write.")],
+    overwrite: Overwrite = False,
 ) -> None:
     """Save a model file's weights as safetensors, with its config in the metadata."""
     from model.api.loaded import load
 
-    load(model_file, device="cpu").save_safetensors(out)
+    lm = load(model_file, device="cpu")
+    require_free(out.absolute(), overwrite, lm.path)
+    lm.save_safetensors(out)
     print(printable(f"wrote {out}"), file=sys.stderr)

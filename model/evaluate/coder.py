@@ -31,8 +31,13 @@ EDGE = 2.0**-24  # of a level; fp64 evaluations of one model differ by far less
 NUDGES = 256
 MOST_ROWS = 64
 SMALLEST_SHARE = 2.0**-24  # that the range coder gives every token
+TRIAL_TOKENS = 256
 
-Advance = Callable[[int, int], None]  # called with tokens just done, and tokens in all
+Advance = Callable[[float], None]  # called with the share of the tokens that is done
+
+
+def unwatched(share: float) -> None:
+    """An `Advance` for callers that show no progress."""
 
 
 @cache
@@ -120,7 +125,7 @@ class TokenCoder:
 
     def encode(self, ids: np.ndarray, lanes: Lanes, advance: Advance) -> bytes:
         """Predicts a window at a time, as scoring does. Adds what it nudged to `lanes`."""
-        encoder = stream.queue.RangeEncoder()
+        encoder, coded = stream.queue.RangeEncoder(), 0
         for starts in lanes.groups():
             places = starts[:, None] + np.arange(lanes.length)
             tokens, done = self.start_rows(*places.shape), 0
@@ -136,13 +141,34 @@ class TokenCoder:
                     nudges[row] = lanes.nudges[int(order[row])] = next(safe)
                 weights = coding_weights(levels, nudges)
                 encoder.encode(ids[order].astype(np.int32), self.family, weights)
-                advance(len(order), lanes.count)
+                coded += len(order)
+                advance(coded / lanes.count)
         return encoder.get_compressed().astype("<u4").tobytes()
 
-    def decode(self, payload: bytes, lanes: Lanes, advance: Advance) -> np.ndarray:
-        """Each prediction is made from the tokens decoded so far, and from nothing else."""
+    def decode(self, payload: bytes, lanes: Lanes, advance: Advance) -> np.ndarray | None:
+        """Each prediction is made from the tokens decoded so far, and from nothing else.
+
+        None if these predictions cannot have given the words.
+        """
+        try:
+            return self.decoded(payload, lanes, advance)
+        except (AssertionError, ValueError):
+            return None
+
+    def undoes_itself(self, documents: bool) -> bool:
+        """Whether a short text comes back here and now. If not, no other machine is to blame."""
+        vocab = self.predictor.model.config.vocab_size
+        ids = (7919 * np.arange(TRIAL_TOKENS) ** 2 % 8191) % vocab
+        ids[ids == self.bos_id] = 0
+        if documents:
+            ids[TRIAL_TOKENS // 8 :: TRIAL_TOKENS // 2] = self.bos_id
+        lanes = Lanes(TRIAL_TOKENS, TRIAL_TOKENS, 1)
+        back = self.decode(self.encode(ids, lanes, unwatched), lanes, unwatched)
+        return back is not None and np.array_equal(back, ids)
+
+    def decoded(self, payload: bytes, lanes: Lanes, advance: Advance) -> np.ndarray:
         decoder = stream.queue.RangeDecoder(np.frombuffer(payload, "<u4").astype(np.uint32))
-        ids, room = np.zeros(lanes.count, np.int64), float(room_in(payload))
+        ids, room, done = np.zeros(lanes.count, np.int64), float(room_in(payload)), 0
         for starts in lanes.groups():
             tokens = self.start_rows(len(starts), lanes.length)
             continuation = Continuation(self.predictor, len(starts))
@@ -157,5 +183,6 @@ class TokenCoder:
                     raise ValueError("the words end before the tokens do")
                 tokens[:, step + 1] = self.bos_id  # in a lane that has ended
                 tokens[: len(order), step + 1] = torch.from_numpy(ids[order])
-                advance(len(order), lanes.count)
+                done += len(order)
+                advance(done / lanes.count)
         return ids

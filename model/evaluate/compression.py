@@ -6,6 +6,7 @@ import struct
 import zlib
 from collections.abc import Iterable
 from dataclasses import asdict, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from bese.errors import BeseError
 from bese.text_files import refuse_lfs_pointer, shallow
 from bese.tokenizers.pieces import split_documents
 from model.config import EvalConfig
-from model.evaluate.coder import Advance, Lanes, TokenCoder
+from model.evaluate.coder import Advance, Lanes, TokenCoder, unwatched
 from model.evaluate.settings import with_settings
 from model.evaluate.validation import tokenizer_of
 from model.export.modelfile import decode_model
@@ -37,15 +38,26 @@ def json_lines(documents: Iterable[str]) -> bytes:
     return "".join(rows).encode(errors="backslashreplace")
 
 
-def unwatched(done: int, total: int) -> None:
-    """An `Advance` for callers that show no progress."""
+def passes_disagree(model_source: str) -> str:
+    return (
+        f"the cached and the whole pass of the network in {model_source} disagree. In its code, a "
+        "position may depend only on earlier tokens of its document, and on nothing that the "
+        "key/value cache does not keep"
+    )
+
+
+class Packed(NamedTuple):
+    version: int
+    text_id: bytes
+    lanes: Lanes
+    payload: bytes
 
 
 class Compressor:
     def __init__(self, model_file: bytes, source: str, device: torch.device) -> None:
         self.model, self.device = decode_model(model_file, source), device
         self.model_id = hashlib.sha256(model_file).digest()[:4]
-        self.tokenizer = tokenizer_of(self.model, source)
+        self.tokenizer, self.source = tokenizer_of(self.model, source), source
 
     def restore(self, ids: np.ndarray, version: int) -> bytes:
         if version == OF_BYTES:
@@ -92,7 +104,34 @@ class Compressor:
         )
         return body + CRC.pack(zlib.crc32(body))
 
+    def verify(self, blob: bytes, source: str, advance: Advance = unwatched) -> None:
+        """Decodes what `source` was compressed to. Nothing less shows that it will come back."""
+        coder, packed = self.opened(blob, source)
+        if self.decoded(coder, packed, advance) is None:
+            cause, adapts = passes_disagree(self.source), coder.predictor.model.scoring.ttt_rank
+            if adapts and coder.undoes_itself(packed.version == OF_DOCUMENTS):
+                cause += (
+                    ". If it is not edited, adapting has enlarged rounding: set eval.ttt_rank=0"
+                )
+            raise BeseError(f"{source} could not be restored, so nothing is written: {cause}.")
+
     def decompress(self, blob: bytes, source: str, advance: Advance = unwatched) -> bytes:
+        coder, packed = self.opened(blob, source)
+        if (data := self.decoded(coder, packed, advance)) is not None:
+            return data
+        cause = (
+            "the predictions here are not those it was made with. Either it was altered, or other "
+            "scoring code made it, or the arithmetic differs. Try the code and the versions of "
+            "torch and constriction that made it"
+            if coder.undoes_itself(packed.version == OF_DOCUMENTS)
+            else f"{passes_disagree(self.source)}. Keep the original text"
+        )
+        raise BeseError(
+            f"{source} does not decode to the text that was compressed. The checksum differs: "
+            f"{cause}."
+        )
+
+    def opened(self, blob: bytes, source: str) -> tuple[TokenCoder, Packed]:
         refuse_lfs_pointer(blob, source)
         if not blob.startswith(MAGIC):
             raise BeseError(f"{source} was not written by `bese-lm compress`. Check the path.")
@@ -119,15 +158,11 @@ class Compressor:
             cause = str(error).removesuffix(".")
             raise BeseError(f"{source} is damaged: {cause:.200}. Use an intact copy.") from None
         lanes.nudges = dict(NUDGE.iter_unpack(body[settings_end:start]))
-        try:
-            ids = TokenCoder(model, self.device).decode(payload, lanes, advance)
-            data = self.restore(ids, version)
-        except (AssertionError, ValueError):  # as from impossible words
-            data = None
-        if data is None or text_id(data) != expected:
-            raise BeseError(
-                f"{source} does not decode to the text that was compressed: the checksum differs, "
-                "so the predictions here are not those it was made with. Try the machine and the "
-                "version that made it."
-            )
-        return data
+        return TokenCoder(model, self.device), Packed(version, expected, lanes, payload)
+
+    def decoded(self, coder: TokenCoder, packed: Packed, advance: Advance) -> bytes | None:
+        """None if it is not the text that was compressed."""
+        if (ids := coder.decode(packed.payload, packed.lanes, advance)) is None:
+            return None
+        data = self.restore(ids, packed.version)
+        return data if text_id(data) == packed.text_id else None

@@ -13,14 +13,11 @@ from model.nn.cache import KeyValueCache
 
 
 class Continuation:
-    """Follows rows as they grow. Only a single row may hold several documents.
+    """Follows rows as they grow. Only a single row may hold several documents."""
 
-    With `apart`, each document has windows of its own, whatever the model's settings.
-    """
-
-    def __init__(self, predictor: Predictor, rows: int, apart: bool = False) -> None:
+    def __init__(self, predictor: Predictor, rows: int) -> None:
         self.course, self.config = Course(predictor, rows), predictor.model.config
-        self.apart = rows == 1 and (apart or keeps_apart(predictor.model))
+        self.apart = rows == 1 and keeps_apart(predictor.model)
         self.reader = self.course.reader
         self.begin(0)
 
@@ -55,19 +52,3 @@ class Continuation:
                 skipped = first_needed(reader.predictor.model, self.span)
                 reader.read(pad(tokens[:, skipped : end + 1], (0, 1)), self.span, skipped)
             self.span, self.cache = next(self.spans), KeyValueCache(self.config.seq_len)
-
-
-def sample_tokens(
-    predictor: Predictor, prompt: list[int], count: int, temperature: float, top_k: int, seed: int
-) -> list[int]:
-    """`count` tokens to follow `prompt`. Temperature 0 takes the likeliest; top_k 0 keeps all."""
-    generator = torch.Generator().manual_seed(seed)
-    continuation = Continuation(predictor, 1, apart=True)
-    tokens = torch.tensor([prompt + [0] * count], device=predictor.device)
-    for known in range(len(prompt), len(prompt) + count):
-        log_probs = continuation.log_probs(tokens[:, :known])[0].cpu().double()
-        kept = min(top_k or len(log_probs), len(log_probs)) if temperature else 1
-        best, ids = log_probs.topk(kept)
-        weights = ((best - best[0]) / (temperature or 1)).exp()
-        tokens[0, known] = ids[torch.multinomial(weights, 1, generator=generator)].item()
-    return tokens[0, len(prompt) :].tolist()

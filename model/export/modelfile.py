@@ -1,7 +1,7 @@
 """The model file: weights, config, tokenizer and n-gram table, all that scoring needs."""
 
 import zlib
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from functools import partial
 from pathlib import Path
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from bese.archive.container import MALFORMED
+from bese.data.dataset import Dataset
 from bese.errors import BeseError
 from bese.text_files import conforms
 from model.config import EvalConfig, ExportConfig, ModelConfig
@@ -25,11 +26,11 @@ from model.export.rounding import (
 from model.nn.gpt import GPT
 from model.nn.network import Architecture, declarations
 from model.nn.ngram import NgramTable
-from model.nn.probe import PROBE_SHAPE, exact_network, probe_logits
+from model.nn.probe import PROBE_SHAPE, exact_network, probe_logits, window_logits
 from model.nn.weights import Declarations
 
-# Version 1 has no probe, and version 2 no checksum of the decoded arrays.
-MODEL_FORMAT = ArchiveFormat("model file", b"BESEMODL", 3)
+# Version 2 added the probe, 3 a checksum of the decoded arrays, and 4 `text` and the long probe.
+MODEL_FORMAT = ArchiveFormat("model file", b"BESEMODL", 4)
 PROBE_TOLERANCE = 1e-5  # the probe is stored as fp32
 META_FORM = {"model": dict, "eval": dict, "steps": dict, "recurrent": bool}
 
@@ -48,6 +49,18 @@ class OtherNetworkError(BeseError):
 
 
 @dataclass(frozen=True)
+class TrainingText:
+    """The form of the text that a model was trained on. None is unknown."""
+
+    normalization: str | None = None
+    crlf: bool | None = None  # whether its lines ended so
+
+    @staticmethod
+    def of(data: Dataset) -> "TrainingText":
+        return TrainingText(data.normalization)
+
+
+@dataclass(frozen=True)
 class TrainedModel:
     config: ModelConfig
     scoring: EvalConfig
@@ -56,6 +69,7 @@ class TrainedModel:
     ngrams: NgramTable
     tokenizer: bytes
     architecture: Architecture = GPT
+    text: TrainingText = field(default_factory=TrainingText)
 
     @property
     def declared(self) -> Declarations:
@@ -66,8 +80,12 @@ class TrainedModel:
         network.load_state_dict(self.weights)
         return probe_logits(network, self.recurrent)
 
+    def long_probe(self) -> Tensor:
+        return torch.cat([self.probe(), window_logits(self.architecture, self.config)])
+
     def gives(self, probe: np.ndarray) -> bool:
-        found, close = self.probe().numpy(), PROBE_TOLERANCE
+        logits = self.long_probe() if probe.shape == PROBE_SHAPE else self.probe()
+        found, close = logits.numpy(), PROBE_TOLERANCE
         return found.shape == probe.shape and np.allclose(found, probe, close, close)
 
 
@@ -93,6 +111,7 @@ def draft_model(
         "model": asdict(model.config),
         "eval": asdict(model.scoring),
         "recurrent": model.recurrent,
+        "text": asdict(model.text),
         "decoded_crc32": decoded_checksum({n: array for n, (array, _) in arrays.items()} | inside),
     }
     return MODEL_FORMAT.pack(meta, arrays)
@@ -120,7 +139,7 @@ def open_model(blob: bytes, source: str) -> Archive:
 
 def add_probe(blob: bytes, architecture: Architecture) -> bytes:
     model = unpack_model(open_model(blob, "the export"), "the export", architecture)
-    return MODEL_FORMAT.with_ending(blob, model.probe().numpy().astype("<f4").tobytes())
+    return MODEL_FORMAT.with_ending(blob, model.long_probe().numpy().astype("<f4").tobytes())
 
 
 def encode_model(
@@ -176,7 +195,15 @@ def unpack_model(archive: Archive, source: str, architecture: Architecture) -> T
     if not (fits and finite and ngrams.fits(config.vocab_size)):
         raise MODEL_FORMAT.damaged(source, "its parts do not fit together")
     parts = meta["recurrent"], weights, ngrams, arrays["tokenizer"].tobytes(), architecture
-    return TrainedModel(config, scoring, *parts)
+    return TrainedModel(config, scoring, *parts, stored_text(archive, source))
+
+
+def stored_text(archive: Archive, source: str) -> TrainingText:
+    with MODEL_FORMAT.reading(source):
+        text = TrainingText(**archive.meta.get("text", {}))
+        if not (isinstance(text.normalization, str | None) and isinstance(text.crlf, bool | None)):
+            raise ValueError("the form of its training text is not valid")
+    return text
 
 
 def read_model(path: Path) -> TrainedModel:

@@ -1,5 +1,7 @@
 """A few logits on fixed tokens, by which a model file knows the code that made it."""
 
+import math
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -13,7 +15,9 @@ from model.nn.parts import Site
 
 # Model files rely on these, and on the tokens below.
 PROBE_TOKENS, PROBE_PLACES = 64, 8
-PROBE_SHAPE = (2, PROBE_PLACES, 2)
+PROBE_SHAPE = (3, PROBE_PLACES, 2)  # two rows from `probe_logits`, and one from `window_logits`
+WINDOW_TOKENS, WINDOW_PAIRS = 8192, 2**29  # at most; the pairs are a query and a key, in all layers
+NARROW = {"vocab_size": 32, "bos_id": 1, "width": 16, "heads": 2, "kv_heads": 1, "rope_dims": 4}
 
 
 def exact_network(architecture: Architecture, config: ModelConfig) -> Network:
@@ -32,6 +36,33 @@ def probe_logits(network: Network, recurrent: bool, sites: Sites | None = None) 
         network(tokens[None], recurrent, sites=sites, one_document=one) for one in (False, True)
     ]
     return torch.cat(ways)[:, places][..., ids].float()
+
+
+def window_logits(architecture: Architecture, config: ModelConfig) -> Tensor:
+    """Of one document that fills the window, so that an edit to how far attention reaches shows.
+
+    At full width that would take a minute. The same code makes a narrow network, of fixed weights.
+    """
+    length = min(config.seq_len, WINDOW_TOKENS, math.isqrt(WINDOW_PAIRS // config.layers))
+
+    def logits(config: ModelConfig) -> Tensor:
+        network = exact_network(architecture, config)
+        for weight in network.parameters():
+            weight.add_(0.3 * torch.arange(weight.numel()).double().square().sin().view_as(weight))
+        tokens = (torch.arange(length) ** 2 % 8191 + config.bos_id) % config.vocab_size
+        tokens[1:][tokens[1:] == config.bos_id] = 0
+        ways = [
+            network(tokens[None], False, 1, one_document=one)[0, 0, :PROBE_PLACES]
+            for one in (False, True)[not config.documents_apart :]
+        ]
+        return torch.stack([ways[0], ways[-1]], 1)[None].float()
+
+    small = {"bigram_rows": min(8, config.bigram_rows), "bigram_width": 4, "value_width": 4}
+    try:
+        # A low gain spreads attention widely, so that every key counts.
+        return logits(replace(config, **NARROW, **small, mlp_mult=1.0, q_gain=0.5))
+    except Exception:  # an edit may rely on the true sizes
+        return logits(config)
 
 
 def try_network(architecture: Architecture, config: ModelConfig) -> None:

@@ -10,7 +10,7 @@ from bese.data.dataset import Dataset
 from bese.errors import BeseError
 from model.config import Config
 from model.export.gptq import Calibration
-from model.export.modelfile import TrainedModel
+from model.export.modelfile import TrainedModel, TrainingText
 from model.export.rounding import Rounding, prepare_rounding
 from model.nn.gpt import GPT
 from model.nn.network import declarations
@@ -83,7 +83,8 @@ def read_kept(folder: RunFolder, config: Config, data: Dataset) -> Trained:
     folder.require_data(kept.data_fingerprint, data.fingerprint)
     weights, at = named_after("average", kept.state), kept.position
     parts = at.recurrent, weights, kept.ngrams, data.tokenizer
-    model, probe = TrainedModel(config.model, config.eval, *parts), kept.state.get("probe")
+    model = TrainedModel(config.model, config.eval, *parts, text=TrainingText.of(data))
+    probe = kept.state.get("probe")
     sign = misfit(weights, config)
     if sign or not (probe is None or model.gives(probe.numpy())):
         sign = sign or "the same weights give other logits"

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from bese.errors import BeseError
 from model.export.gptq import Calibration
-from model.export.modelfile import TrainedModel
+from model.export.modelfile import TrainedModel, TrainingText
 from model.nn.ngram import NgramTable
 from model.train.calibration import CalibrationPlan
 from model.train.checkpoint import CHECKPOINT_FORMAT, Checkpoint, decode_checkpoint
@@ -229,9 +229,8 @@ class Training:
     def snapshot(self, weights: dict[str, Tensor]) -> TrainedModel:
         config, recurrent = self.config, self.position.recurrent
         on_cpu = {name: weight.detach().cpu() for name, weight in weights.items()}
-        return TrainedModel(
-            config.model, config.eval, recurrent, on_cpu, self.ngrams, self.data.tokenizer
-        )
+        parts = recurrent, on_cpu, self.ngrams, self.data.tokenizer
+        return TrainedModel(config.model, config.eval, *parts, text=TrainingText.of(self.data))
 
     def validate(self) -> None:
         predictor = self.setup.predictor(self.snapshot(self.trainer.weights))

@@ -95,6 +95,15 @@ def test_arrays_that_scoring_cannot_use_are_refused(name, edit, tmp_path):
     bese_lm("eval", tmp_path, "--val", VAL).refused("model.bin", "do not fit")
 
 
+@pytest.mark.parametrize("text", [5, {"normalization": ["none"]}, {"crlf": "yes"}, {"case": 1}])
+def test_a_malformed_form_of_the_training_text_is_refused(text, tmp_path):
+    archive = OpenArchive.of((STORED / "sliding.bin").read_bytes())
+    archive.meta["text"] = text
+    (tmp_path / "model.bin").write_bytes(archive.sealed())
+    bese_lm("eval", tmp_path, "--val", VAL).refused("model.bin", "damaged")
+    bese_lm("info", tmp_path).refused("model.bin", "damaged")
+
+
 def test_a_tokenizer_that_is_not_the_networks_is_refused(tmp_path):
     archive, path = OpenArchive.of((STORED / "sliding.bin").read_bytes()), tmp_path / "model.bin"
     larger = np.frombuffer(bese.load("bese-words1024").to_bytes(), np.uint8)

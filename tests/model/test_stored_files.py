@@ -120,6 +120,15 @@ def test_a_trellis_model_file_of_version_3_decodes_to_the_weights_that_it_held()
     assert scored["val_bpb"] == pytest.approx(3.08682, abs=1e-4)
 
 
+def test_a_model_file_of_version_4_keeps_its_probe_its_score_and_the_form_of_its_text():
+    path = STORED.with_name("version4") / "challenge.bin"
+    facts = bese_lm("info", path, "--json").json()
+    assert (facts["version"], facts["other_network"]) == (4, None)
+    assert facts["normalization"] == "challenge"
+    scored = bese_lm("eval", path, "--val", STORED / "val.txt", "--normalize=challenge", "--json")
+    assert scored.json()["val_bpb"] == pytest.approx(3.07277, abs=1e-4)
+
+
 def test_a_result_of_version_4_opens_and_an_older_one_claims_no_leak_check():
     new, old = (RunFolder(STORED.with_name(f"version{n}")).saved_result() for n in (4, 3))
     assert new.preparation["leak_check"] and new.packages["torch"] == "2.13.0+cpu"

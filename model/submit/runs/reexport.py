@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 from bese.errors import BeseError
 from bese.files import draft_folder, real_path, tidy_on_signals, write_atomic
 from model.evaluate.score import Score, Scorer
-from model.export.modelfile import MODEL_FORMAT, decode_model
+from model.export.modelfile import MODEL_FORMAT, TrainingText, decode_model
 from model.nn.kernels import choose_kernels
 from model.settings import Settings, apply_settings, format_config
 from model.submit.departures import OTHER_CODE, OTHER_GRID, departures
@@ -100,7 +100,7 @@ class Reexport:
             model = decode_model(source.model.read_bytes(), str(source.model))
         if source.has_weights():
             return read_kept(source, self.config, self.data)
-        model = replace(model, scoring=self.config.eval)
+        model = replace(model, scoring=self.config.eval, text=TrainingText.of(self.data))
         return Trained(model, {}, before.steps, before.train_seconds, source.saved_starts())
 
     def set_up(self, draft: RunFolder, world: World, monitors: Sequence[Monitor]) -> Setup:

@@ -1,8 +1,10 @@
+import io
 import json
 import math
 import shutil
 
 import numpy as np
+import pyarrow
 import pytest
 import torch
 from safetensors import safe_open
@@ -114,7 +116,9 @@ def test_safetensors_hold_the_scored_weights_and_the_config(lm, run, tmp_path):
     assert type(stored.config)(**config["model"]) == stored.config
     assert (config["eval"]["stride"], config["recurrent"]) == (lm.settings["eval.stride"], True)
     copy = shutil.copy(run / "model.bin", tmp_path)
-    bese_lm("safetensors", copy, "--out", copy).refused("model file itself")
+    bese_lm("safetensors", copy, "--out", copy).refused("also an input")
+    with pytest.raises(BeseError, match="model file itself"):
+        model.load(copy).save_safetensors(copy)
     bese_lm("safetensors", copy, "--out", tmp_path).refused("is a folder")
     assert model.load(copy, device=CPU).score(TEXT) == lm.score(TEXT)
 
@@ -134,6 +138,9 @@ def test_safetensors_hold_the_scored_weights_and_the_config(lm, run, tmp_path):
         (lambda lm: lm.score([]), "no documents"),
         (lambda lm: lm.score(b"text"), "not bytes"),
         (lambda lm: lm.score(lm.path), "read_documents"),
+        (lambda lm: lm.score(io.StringIO("a\nb")), r"open file.*file\.read\(\).*read_documents"),
+        (lambda lm: lm.score(io.BytesIO(b"a")), "open file"),
+        (lambda lm: lm.score(pyarrow.table({"text": ["a"]})), "is a table"),
         (lambda lm: lm.score(["a", None]), "document 1 must be a str"),
         (lambda lm: lm.score("\ud800", normalize="challenge"), "surrogate"),
         (lambda lm: lm.score("", normalize="nfkc"), "none or challenge"),

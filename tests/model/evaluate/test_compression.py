@@ -6,12 +6,19 @@ import numpy as np
 import pytest
 import torch
 from constriction import stream
+from torch.nn.functional import pad
 
+import bese
 from bese.data.documents import read_documents
+from model.config import ExportConfig
 from model.evaluate import coder
+from model.evaluate.compression import Compressor
 from model.evaluate.predictor import Predictor
+from model.evaluate.stepwise import Continuation
+from model.export.modelfile import encode_model
+from model.nn.gpt import GPT
 from tests.commands import bese_lm
-from tests.model.support import TEXT, compress, decompress, sets
+from tests.model.support import CPU, TEXT, compress, decompress, random_model, sets
 
 pytestmark = pytest.mark.slow
 
@@ -86,6 +93,75 @@ def test_large_differences_in_arithmetic_are_detected(run, tmp_path, monkeypatch
     assert not (tmp_path / "back").exists()
 
 
+def mix_with_the_position_before(monkeypatch):
+    """A causal convolution of which the cache knows nothing, and which crosses documents."""
+    real = GPT.mlp_branch
+
+    def mlp_branch(self, i, sites, normed):
+        return real(self, i, sites, normed + 0.3 * pad(normed, (0, 0, 1, 0))[:, :-1])
+
+    monkeypatch.setattr(GPT, "mlp_branch", mlp_branch)
+
+
+def write_model(folder):
+    (folder / "model.bin").write_bytes(encode_model(random_model(), 0.1, ExportConfig()))
+
+
+@pytest.mark.parametrize("flags", [[], ["--as-documents"]], ids=str)
+def test_a_network_whose_passes_disagree_leaves_no_file(tmp_path, monkeypatch, flags):
+    mix_with_the_position_before(monkeypatch)
+    write_model(tmp_path)
+    (tmp_path / "plain.txt").write_bytes(TEXT[:200])
+    outcome = bese_lm("compress", tmp_path, tmp_path / "plain.txt", "--out", tmp_path / "z", *flags)
+    outcome.refused("plain.txt", "nothing is written", "cached and the whole pass")
+    assert {path.name for path in tmp_path.iterdir()} == {"model.bin", "plain.txt"}
+
+
+def test_one_wrong_prediction_at_the_end_of_a_text_leaves_no_file(run, tmp_path, monkeypatch):
+    real, last = Continuation.log_probs, len(bese.load("bese288").encode(TEXT[:600])) - 3
+
+    def log_probs(self, tokens):
+        return real(self, tokens).roll(int(tokens.shape[1] == last), -1)
+
+    monkeypatch.setattr(Continuation, "log_probs", log_probs)
+    (tmp_path / "plain.txt").write_bytes(TEXT[:600])
+    bese_lm("compress", run, tmp_path / "plain.txt", "--out", tmp_path / "z").refused("restored")
+    assert not (tmp_path / "z").exists()
+
+
+def test_decompress_blames_the_network_only_if_its_passes_disagree(run, tmp_path, monkeypatch):
+    compress(run, tmp_path, TEXT[:200])
+    with monkeypatch.context() as patch:
+        patch.setattr(Predictor, "log_probs", lambda self, logits, _: logits.log_softmax(-1))
+        outcome = decompress(run, tmp_path)
+    outcome.refused("other scoring code")
+    assert "cached" not in outcome.err
+    mix_with_the_position_before(monkeypatch)
+    write_model(tmp_path)
+    unverified = Compressor((tmp_path / "model.bin").read_bytes(), "model.bin", CPU)
+    (tmp_path / "z").write_bytes(unverified.compress(TEXT[:200], "text", unverified.model.scoring))
+    outcome = decompress(tmp_path, tmp_path)
+    outcome.refused("cached and the whole pass")
+    assert "machine" not in outcome.err and "arithmetic" not in outcome.err
+
+
+def test_a_runs_folder_serves_and_no_file_is_replaced_unasked(run, tmp_path):
+    plain, packed, back, weights = (tmp_path / name for name in ("plain", "z", "back", "w"))
+    plain.write_bytes(TEXT[:60])
+    commands = {packed: ["compress", run, plain], back: ["decompress", run, packed]}
+    for out, command in (commands | {weights: ["safetensors", run]}).items():
+        out.write_text("mine")
+        bese_lm(*command, "--out", out).refused(str(out), "exists", "--overwrite")
+        assert out.read_text() == "mine"
+        bese_lm(*command, "--out", out, "--overwrite").ok()
+        written = out.stat().st_size
+        out.write_text("")  # as mktemp leaves it
+        bese_lm(*command, "--out", out).ok()
+        assert out.stat().st_size == written > 4
+        bese_lm(*command, "--out", run / "model.bin", "--overwrite").refused("also an input")
+    assert back.read_bytes() == TEXT[:60]
+
+
 @pytest.mark.parametrize("sharpness", [0, 3, 40])
 def test_no_true_file_is_shorter_than_the_decoder_expects(sharpness):
     random = np.random.default_rng(0)
@@ -122,7 +198,8 @@ def with_mended_crc(body):
 def test_a_damaged_file_is_never_returned_as_text(run, tmp_path, damage):
     (tmp_path / "z").write_bytes(damage(compress(run, tmp_path, TEXT[:200])))
     (tmp_path / "back").write_text("kept")
-    decompress(run, tmp_path).refused(str(tmp_path / "z"))
+    command = ["decompress", run, tmp_path / "z", "--out", tmp_path / "back", "--overwrite"]
+    bese_lm(*command).refused(str(tmp_path / "z"))
     assert (tmp_path / "back").read_text() == "kept"
 
 
