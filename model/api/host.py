@@ -26,7 +26,8 @@ def torch_defaults() -> Iterator[None]:
         if (dtype := torch.get_default_dtype()) != torch.float32:
             stack.callback(torch.set_default_dtype, dtype)
             torch.set_default_dtype(torch.float32)
-        products = torch.backends.mkldnn.matmul  # on a GPU, they are in bf16 anyway
+        # On a GPU, products are in bf16 anyway.
+        products = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
         if (precision := products.fp32_precision) not in ("none", "ieee"):
             stack.callback(setattr, products, "fp32_precision", precision)
             products.fp32_precision = "ieee"

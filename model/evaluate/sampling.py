@@ -33,15 +33,15 @@ class FrozenModel:
 
     def __init__(self, predictor: Predictor, prompt: list[int]) -> None:
         model, scoring = predictor.model, predictor.model.scoring
-        fixed = replace(
-            scoring, memory=0.0, fit_tilt=False, tilt=scoring.tilt * (not scoring.fitted)
-        )
+        tilt = 0.0 if scoring.fitted else scoring.tilt
+        fixed = replace(scoring, memory=0.0, fit_tilt=False, tilt=tilt)
         kernels = predictor.network.kernels
         self.predictor = Predictor(replace(model, scoring=fixed), predictor.device, kernels)
         self.window, self.bos_id = model.config.seq_len, model.config.bos_id
         # A window that moves keeps half of its tokens or more, though scoring may keep none.
         self.kept = max(self.window - scoring.stride + 1, self.window // 2)
-        self.start, self.cached, self.cache = 0, [], KeyValueCache(self.window)
+        self.start, self.cache = 0, KeyValueCache(self.window)
+        self.cached: list[int] = []
         self.reader: Reader | None = None
         if scoring.ttt_rank and len(prompt) > scoring.ttt_chunk:
             self.reader = Reader(self.predictor, 1)
@@ -73,10 +73,9 @@ class FrozenModel:
 def spellings(tokenizer: Tokenizer, before: Tokens) -> list[bytes]:
     """What each token adds to the text of `before`. A case mark alone adds nothing."""
     known = len(tokenizer.decode_bytes(before))
-    rows = np.column_stack(
-        [np.tile(before, (tokenizer.vocab_size, 1)), range(tokenizer.vocab_size)]
-    )
-    return [tokenizer.decode_bytes(row)[known:] for row in rows.astype(np.uint16)]
+    rows = np.tile(np.array([*before, 0], np.uint16), (tokenizer.vocab_size, 1))
+    rows[:, -1] = np.arange(len(rows))
+    return [tokenizer.decode_bytes(row)[known:] for row in rows]
 
 
 def utf8_faults(text: bytes) -> tuple[int, bool]:
@@ -100,7 +99,7 @@ class Sampler:
         """`prompt`, `count` more tokens, and those that finish the last character."""
         tokenizer, ids = self.tokenizer, self.tokenizer.encode_stream([prompt]).tolist()
         if count:
-            cut = self.settled(ids)
+            cut = self.settled(ids) if len(ids) > HEALED_TOKENS else 1
             model = FrozenModel(self.predictor, ids[:cut])
             if len(ids) > 1:
                 count -= self.heal(model, ids, cut, prompt[-1].isspace())
@@ -140,7 +139,7 @@ class Sampler:
         cut, every = len(ids) - HEALED_TOKENS, b"\xff".join(spellings(self.tokenizer, ())).lower()
         while cut > 1 and self.tokenizer.decode_bytes(ids[cut:]).lower() in every:
             cut -= 1
-        return max(1, cut)
+        return cut
 
     def heal(self, model: FrozenModel, ids: list[int], cut: int, ends_in_space: bool) -> bool:
         """Token healing: draws `ids[cut:]` again, among the tokens whose text begins as theirs.

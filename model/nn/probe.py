@@ -17,7 +17,6 @@ from model.nn.parts import Site
 PROBE_TOKENS, PROBE_PLACES = 64, 8
 PROBE_SHAPE = (3, PROBE_PLACES, 2)  # two rows from `probe_logits`, and one from `window_logits`
 WINDOW_TOKENS, WINDOW_PAIRS = 8192, 2**29  # at most; the pairs are a query and a key, in all layers
-NARROW = {"vocab_size": 32, "bos_id": 1, "width": 16, "heads": 2, "kv_heads": 1, "rope_dims": 4}
 
 
 def exact_network(architecture: Architecture, config: ModelConfig) -> Network:
@@ -55,12 +54,14 @@ def window_logits(architecture: Architecture, config: ModelConfig) -> Tensor:
             network(tokens[None], False, 1, one_document=one)[0, 0, :PROBE_PLACES]
             for one in (False, True)[not config.documents_apart :]
         ]
-        return torch.stack([ways[0], ways[-1]], 1)[None].float()
+        # These weights may be outside what an edit allows, and a NaN would equal nothing.
+        return torch.stack([ways[0], ways[-1]], 1)[None].float().nan_to_num()
 
-    small = {"bigram_rows": min(8, config.bigram_rows), "bigram_width": 4, "value_width": 4}
     try:
+        narrow = replace(config, width=16, heads=2, kv_heads=1, rope_dims=4, mlp_mult=1.0)
+        narrow = replace(narrow, vocab_size=32, bos_id=1, bigram_width=4, value_width=4)
         # A low gain spreads attention widely, so that every key counts.
-        return logits(replace(config, **NARROW, **small, mlp_mult=1.0, q_gain=0.5))
+        return logits(replace(narrow, bigram_rows=min(8, config.bigram_rows), q_gain=0.5))
     except Exception:  # an edit may rely on the true sizes
         return logits(config)
 

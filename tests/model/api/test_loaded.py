@@ -85,6 +85,7 @@ def test_adapting_works_without_the_callers_gradients_and_leaves_no_trace(run):
     assert sum(first) != sum(model.load(run, ADAPTS | {"eval.ttt_rank": 0}).log_probs(TEXT))
 
 
+@pytest.mark.filterwarnings("ignore:the model was trained on")
 def test_normalisation_comes_before_tokens_and_bytes(lm):
     score = lm.score("a \n ﬁ", normalize="challenge")
     assert (score.bytes, score.nats) == (4, lm.score("a fi").nats)

@@ -145,7 +145,7 @@ def test_every_scoring_path_counts_utf8_bytes(kind, pieces, corpus, tmp_path):
         command = ["eval", out / "model.bin", "--val", val]
         assert bese_lm(*command).ok().out.endswith("val_bytes:4 normalization:none lossy\n")
         normalized = bese_lm(*command, "--normalize", "challenge").ok().out
-        assert normalized.endswith("val_bytes:3 normalization:challenge\n")
+        assert normalized.endswith("val_bytes:3 normalization:challenge mismatch\n")
 
 
 def test_empty_text_is_refused(run, tmp_path):
