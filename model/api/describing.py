@@ -13,7 +13,13 @@ from bese.text_files import read_json_object, read_text_file
 from model.api.mismatch import completed
 from model.api.paths import find_model_file, is_run, runs_below
 from model.export.archive import ARCHIVE_PREFIX, Archive
-from model.export.modelfile import OtherNetworkError, decode_model, open_model, stored_text
+from model.export.modelfile import (
+    MODEL_FORMAT,
+    OtherNetworkError,
+    TrainingText,
+    decode_model,
+    open_model,
+)
 from model.settings import Settings
 from model.submit.script import stated_settings
 from model.train.folder import RunFolder
@@ -104,7 +110,8 @@ def describe_model(path: Path) -> ModelFacts:
     meta, weights = archive.meta, weights_in(archive)
     stored = archive.arrays["tokenizer"].tobytes()
     tokenizer, digest = bese.loads(stored), hashlib.sha256(stored).hexdigest()
-    text = completed(stored_text(archive, source), path)
+    with MODEL_FORMAT.reading(source):
+        text = completed(TrainingText(**meta.get("text", {})), path)
     return ModelFacts(
         path=source,
         version=ARCHIVE_PREFIX.unpack_from(blob)[1],

@@ -6,12 +6,14 @@ from pathlib import Path
 
 from bese.data.normalize import NORMALIZATIONS, normalizer
 from bese.errors import BeseError
-from model.export.modelfile import TrainingText
+from model.export.modelfile import MODEL_FORMAT, TrainingText
 from model.train.folder import RunFolder
 
 
 def completed(text: TrainingText, path: Path) -> TrainingText:
     """A model file before version 4 leaves its normalisation to the result of its run."""
+    if not (isinstance(text.normalization, str | None) and isinstance(text.crlf, bool | None)):
+        raise MODEL_FORMAT.damaged(str(path), "the form of its training text is not valid")
     run = RunFolder(path.parent)
     with suppress(BeseError, OSError):  # the file is of use without its run
         if text.normalization is None and run.is_finished() and run.model.samefile(path):

@@ -189,21 +189,14 @@ def unpack_model(archive: Archive, source: str, architecture: Architecture) -> T
             for part in ("after_token", "pair_gaps", "after_pair")
         )
         ngrams = NgramTable(after_token, gaps.cumsum(0), after_pair)
+        text = TrainingText(**meta.get("text", {}))
     config, scoring = ModelConfig(**meta["model"]), EvalConfig(**meta["eval"])
     fits = config.bos_id < config.vocab_size and scoring.stride <= config.seq_len
     finite = all(weight.isfinite().all() for weight in weights.values())
     if not (fits and finite and ngrams.fits(config.vocab_size)):
         raise MODEL_FORMAT.damaged(source, "its parts do not fit together")
     parts = meta["recurrent"], weights, ngrams, arrays["tokenizer"].tobytes(), architecture
-    return TrainedModel(config, scoring, *parts, stored_text(archive, source))
-
-
-def stored_text(archive: Archive, source: str) -> TrainingText:
-    with MODEL_FORMAT.reading(source):
-        text = TrainingText(**archive.meta.get("text", {}))
-        if not (isinstance(text.normalization, str | None) and isinstance(text.crlf, bool | None)):
-            raise ValueError("the form of its training text is not valid")
-    return text
+    return TrainedModel(config, scoring, *parts, text)
 
 
 def read_model(path: Path) -> TrainedModel:

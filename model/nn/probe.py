@@ -43,13 +43,13 @@ def window_logits(architecture: Architecture, config: ModelConfig) -> Tensor:
     At full width that would take a minute. The same code makes a narrow network, of fixed weights.
     """
     length = min(config.seq_len, WINDOW_TOKENS, math.isqrt(WINDOW_PAIRS // config.layers))
+    # They are the 31 tokens after BOS, so that none opens a document.
+    tokens = (torch.arange(length) ** 2 % 8191 % 31 + 1 + config.bos_id) % config.vocab_size
 
     def logits(config: ModelConfig) -> Tensor:
         network = exact_network(architecture, config)
         for weight in network.parameters():
             weight.add_(0.3 * torch.arange(weight.numel()).double().square().sin().view_as(weight))
-        tokens = (torch.arange(length) ** 2 % 8191 + config.bos_id) % config.vocab_size
-        tokens[1:][tokens[1:] == config.bos_id] = 0
         ways = [
             network(tokens[None], False, 1, one_document=one)[0, 0, :PROBE_PLACES]
             for one in (False, True)[not config.documents_apart :]
@@ -58,10 +58,9 @@ def window_logits(architecture: Architecture, config: ModelConfig) -> Tensor:
         return torch.stack([ways[0], ways[-1]], 1)[None].float().nan_to_num()
 
     try:
-        narrow = replace(config, width=16, heads=2, kv_heads=1, rope_dims=4, mlp_mult=1.0)
-        narrow = replace(narrow, vocab_size=32, bos_id=1, bigram_width=4, value_width=4)
         # A low gain spreads attention widely, so that every key counts.
-        return logits(replace(narrow, bigram_rows=min(8, config.bigram_rows), q_gain=0.5))
+        narrow = replace(config, width=16, heads=2, kv_heads=1, rope_dims=4, q_gain=0.5)
+        return logits(replace(narrow, bigram_width=4, value_width=4))
     except Exception:  # an edit may rely on the true sizes
         return logits(config)
 
