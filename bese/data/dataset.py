@@ -47,6 +47,7 @@ class Dataset:
     source: str
     official_text: bool = False  # by the test of `TextTally`
     preparation: dict[str, Any] = field(default_factory=dict)  # flags that make the same shards
+    crlf: bool | None = None  # whether lines end so in a hundredth of the training text, if known
 
     @property
     def official(self) -> bool:
@@ -129,6 +130,7 @@ def open_shards(folder: Path, tokenizer_path: Path | None, need_train: bool = Tr
     marks = [shard.sha256 or [shard.count, shard.tokens()[:4096].tolist()] for shard in train + val]
     sizes = [shard.count for shard in train + val]
     full = [shard.count for shard in train[:-1] + val[:-1]]
+    crlf_bytes, train_bytes = (manifest["train"].get(key) for key in ("crlf_bytes", "bytes"))
     return Dataset(
         tokenizer=blob,
         tokenizer_sha256=tokenizer["sha256"],
@@ -148,6 +150,9 @@ def open_shards(folder: Path, tokenizer_path: Path | None, need_train: bool = Tr
         source=manifest["source"],
         official_text=counts.get("official", False)
         and has_official_counts(counts["documents"], counts["bytes"]),
+        crlf=100 * crlf_bytes > train_bytes
+        if type(crlf_bytes) is type(train_bytes) is int
+        else None,
         preparation={
             "leak_check": manifest["train"].get("leaked") is not None,
             "quality_filter": manifest["train"].get("low_quality") is not None,

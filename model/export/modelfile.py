@@ -57,7 +57,7 @@ class TrainingText:
 
     @staticmethod
     def of(data: Dataset) -> "TrainingText":
-        return TrainingText(data.normalization)
+        return TrainingText(data.normalization, data.crlf)
 
 
 @dataclass(frozen=True)

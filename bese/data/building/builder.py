@@ -15,14 +15,13 @@ from bese.data.building.corpus import Corpus
 from bese.data.building.leaks import LeakIndex
 from bese.data.building.ordering import INDEX_ROW, write_sorted
 from bese.data.building.screen import (
-    COUNTS,
     KEPT,
     LEAKED,
     LOW_QUALITY,
     PASSAGES,
     Judged,
     Screen,
-    count_left_out,
+    add_counts,
 )
 from bese.data.building.workspace import Workspace, open_workspace
 from bese.data.building.writer import ShardWriter
@@ -170,7 +169,7 @@ class ShardBuilder:
             if settings.easy_to_hard:
                 with index.open("ab") as file:
                     file.write(batch.rows.tobytes())
-            count_left_out(state, batch.judged)
+            add_counts(state, batch.judged)
             self.space.save(state | {"position": batch.position, "shards": writer.entries})
             shares = [self.corpus.share_read(), writer.total("tokens") / limit if limit else None]
             self.show("training", max(filter(None, shares), default=None), _written(writer))
@@ -185,7 +184,7 @@ class ShardBuilder:
             write_sorted(rows, unsorted, settings.shard_tokens, writer, self.show)
         return {
             "order": "easy-to-hard" if settings.easy_to_hard else "source",
-            **{key: state[key] for key in COUNTS},
+            **{key: state[key] for key in self.screen.counts()},
             **writer.close(),
         }
 

@@ -12,6 +12,7 @@ MIN_DISTINCT_SHARE = 0.25
 # Verdicts. All but the first are keys of the manifest, as the bytes of the passages are.
 KEPT, LEAKED, PASSAGES, LOW_QUALITY = "kept", "leaked", "passages", "low_quality"
 PASSAGE_BYTES = "passage_bytes"
+CRLF_BYTES = "crlf_bytes"  # of the kept documents that have such line ends
 COUNTS = LEAKED, LOW_QUALITY, PASSAGES, PASSAGE_BYTES
 
 
@@ -60,13 +61,15 @@ class Screen:
         """For the manifest, before any document: 0, or None for what is not looked for."""
         cuts = self.leak_check and self.cuts_passages
         counted = zip(COUNTS, (self.leak_check, self.quality_filter, cuts, cuts), strict=True)
-        return {key: 0 if wanted else None for key, wanted in counted}
+        return {key: 0 if wanted else None for key, wanted in counted} | {CRLF_BYTES: 0}
 
 
-def count_left_out(counts: dict[str, Any], judged: Iterable[Judged]) -> None:
+def add_counts(counts: dict[str, Any], judged: Iterable[Judged]) -> None:
     for each in judged:
         if each.verdict != KEPT:
             counts[each.verdict] += 1
+        elif b"\r" in each.text and b"\r\n" in each.text:  # the first search is far faster
+            counts[CRLF_BYTES] += len(each.text)
         if each.verdict == PASSAGES:
             counts[PASSAGE_BYTES] += len(each.text)
 

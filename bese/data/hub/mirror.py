@@ -56,7 +56,7 @@ def mirror_shards(
         for split in ("val", "train"):
             described = _describe(find_shards(folder, split), manifest["tokenizer"], workers)
             manifest[split] = described | manifest[split] | {"shards": described["shards"]}
-        manifest["train"] |= {"order": "source"} | dict.fromkeys(COUNTS)
+        manifest["train"] |= {"order": "source", "crlf_bytes": 0} | dict.fromkeys(COUNTS)
         space.publish(manifest, b64decode(manifest["tokenizer"]["base64"]))
     return Report.of(manifest, outcome)
 

@@ -22,7 +22,7 @@ import numpy as np
 from bese.data.building.holdout import HoldOut
 from bese.data.building.leaks import LeakIndex
 from bese.data.building.ordering import INDEX_ROW, write_sorted
-from bese.data.building.screen import KEPT, Judged, Screen, count_left_out
+from bese.data.building.screen import KEPT, Judged, Screen, add_counts
 from bese.data.building.writer import ShardWriter
 from bese.data.manifest import MANIFEST_NAME, sealed_manifest, shards_fingerprint
 from bese.data.plain.encoder import PlainEncoder
@@ -142,11 +142,12 @@ class ShardMaker:
         counts = self.screen.counts()
         for each, tokens in self.screened(texts):
             if each.verdict != KEPT:
-                count_left_out(counts, [each])
+                add_counts(counts, [each])
             elif (room := room - len(tokens)) < 0:
                 break
             else:
                 add_document(writer, each.text, tokens)
+                add_counts(counts, [each])
                 if sort:
                     rows.append((each.difficulty, len(tokens), len(each.text)))
         if sort:

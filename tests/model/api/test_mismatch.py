@@ -77,7 +77,17 @@ def test_python_says_so_too(collapsed):
 
 def test_crlf_text_under_a_model_that_saw_only_lf(run, tmp_path):
     outcome = scored(run, tmp_path, LINES.replace("\n", "\r\n"))
-    assert "CRLF" in outcome.err and "mismatch" in outcome.out
+    assert "the model saw only LF" in outcome.err and "mismatch" in outcome.out
     assert scored(run, tmp_path, LINES).err == ""
     with pytest.warns(UserWarning, match="CRLF"):
         assert model.load(run).score("a\r\nb").mismatch
+
+
+def test_crlf_text_under_a_model_that_was_trained_on_it(corpus, tmp_path):
+    crlf = LINES.replace("\n", "\r\n")
+    (tmp_path / "train.txt").write_bytes(crlf.encode() * 99)
+    prepare(bese.load("bese288"), [tmp_path / "train.txt"], [STORED / "val.txt"], tmp_path / "data")
+    flags = "--config", corpus / "tiny.toml", "--data", tmp_path / "data", "--out", tmp_path / "run"
+    bese_lm("train", *flags).ok()
+    assert bese_lm("info", tmp_path / "run" / "model.bin", "--json").json()["crlf"] is True
+    assert scored(tmp_path / "run", tmp_path, crlf).err == ""
