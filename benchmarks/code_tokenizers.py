@@ -25,7 +25,7 @@ from bese.compare.measuring import measure
 from bese.compare.peers import Peer, load_peer
 from bese.cute import Config, build
 from bese.cute.learning import learn
-from bese.data.documents import read_documents
+from bese.cute.sources import Sources
 from bese.tokenizers.cute import SPECIALS, CuteTokenizer
 
 LANGUAGES = ("python", "javascript", "typescript", "rust", "go")
@@ -41,7 +41,7 @@ VARIANTS = {
     "anchors may join": replace(SHIPPED, join_anchors=True),
     "16,384 anchors": replace(SHIPPED, anchor_budget=16_384),
     "16,384 anchors that may join": replace(SHIPPED, anchor_budget=16_384, join_anchors=True),
-    "no baseline": replace(SHIPPED, baseline="none"),
+    "no baseline": replace(SHIPPED, baseline="none", join_anchors=False),
     "no baseline, anchors may join": replace(SHIPPED, baseline="none", join_anchors=True),
 }
 PACKAGE_RUN = """
@@ -109,8 +109,8 @@ def variants(train: Path) -> Iterator[tuple[str, bese.Tokenizer]]:
     with tempfile.TemporaryDirectory() as folder:
         for name, config in VARIANTS.items():
             yield name, build(train, folder, config)
-        texts = read_documents([Path(folder, "shards")])
-        lines = [line for text in texts for line in text.encode().splitlines(keepends=True)]
+        texts = Sources([str(train)], SHIPPED, Path(folder))
+        lines = [line for text in texts for line in text.data.splitlines(keepends=True)]
     merges = list(learn(lines, [], SHIPPED))
     yield "no anchors, merges within a line", CuteTokenizer(SPECIALS, [], merges, False)
 

@@ -22,13 +22,6 @@ def progress_bar(console: Console) -> Progress:
 
 
 @contextmanager
-def token_progress(verb: str) -> Iterator[Callable[[int, int], None]]:
-    with progress_bar(Console(stderr=True)) as bar:
-        task = bar.add_task(verb, total=None)
-        yield lambda done, total: bar.update(task, advance=done, total=total)
-
-
-@contextmanager
 def scoring_progress(wanted: bool) -> Iterator[Callable[[float], None]]:
     """On stderr: a bar on a terminal, and elsewhere a line for each tenth."""
     console = Console(stderr=True)

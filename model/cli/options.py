@@ -3,9 +3,8 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
-ModelFile = Annotated[Path, Argument(metavar="MODEL_FILE", help="A run's model.bin.")]
 ConfigName = Annotated[
     str | None,
     Option(

@@ -75,7 +75,7 @@ def require_free(out: Path, overwrite: bool, *inputs: Path) -> None:
 
 
 def require_one_text(
-    val: list[str] | None, data: Path | None, field: str | None, normalize: str | None
+    val: list[str] | None, data: Path | None, field: list[str] | None, normalize: str | None
 ) -> None:
     if val and data:
         raise BeseError("--val and --data both name what to score. Give one of them.")

@@ -1,7 +1,7 @@
 """The model file: weights, config, tokenizer and n-gram table, all that scoring needs."""
 
 import zlib
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, astuple, dataclass, field, fields
 from functools import partial
 from pathlib import Path
 
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bese.archive.container import MALFORMED
+from bese.archive.container import MALFORMED, MODEL_FILE
 from bese.data.dataset import Dataset
 from bese.errors import BeseError
 from bese.text_files import conforms
@@ -30,7 +30,7 @@ from model.nn.probe import PROBE_SHAPE, exact_network, probe_logits, window_logi
 from model.nn.weights import Declarations
 
 # Version 2 added the probe, 3 a checksum of the decoded arrays, and 4 `text` and the long probe.
-MODEL_FORMAT = ArchiveFormat("model file", b"BESEMODL", 4)
+MODEL_FORMAT = ArchiveFormat(*astuple(MODEL_FILE))
 PROBE_TOLERANCE = 1e-5  # the probe is stored as fp32
 META_FORM = {"model": dict, "eval": dict, "steps": dict, "recurrent": bool}
 
@@ -201,11 +201,3 @@ def unpack_model(archive: Archive, source: str, architecture: Architecture) -> T
 
 def read_model(path: Path) -> TrainedModel:
     return decode_model(path.read_bytes(), str(path))
-
-
-def stored_tokenizer(blob: bytes, source: str) -> bytes:
-    """Of any model file, whatever network made it."""
-    arrays = MODEL_FORMAT.unpack(blob, source).arrays
-    if "tokenizer" not in arrays:
-        raise MODEL_FORMAT.damaged(source, "it has no tokenizer")
-    return arrays["tokenizer"].tobytes()

@@ -12,10 +12,10 @@ from statistics import fmean
 from typing import Any
 
 import bese
+from bese.archive.container import stored_tokenizer
 from bese.errors import BeseError
 from bese.files import draft_folder, real_path
 from model.config import MAX_BYTES
-from model.export.modelfile import stored_tokenizer
 from model.submit.finished import FinishedRun, own_settings, read_finished, require_one_recipe
 from model.submit.plot import plot_runs
 from model.submit.readme import PICTURE, submission_readme

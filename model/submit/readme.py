@@ -114,8 +114,10 @@ def remarks_on(submission: dict[str, Any], runs: Sequence[FinishedRun]) -> list[
     remarks += [f"The runs were exported again, and {each}." for each in found]
     if origin := submission.get("init_from"):
         remarks.append(f"It starts from {origin}, so its training time is not the whole.")
+    passages = runs[0].result.preparation.get("prepare_version", 1) > 1
+    sought = "It cut long passages of them too." if passages else "It did not look for passages."
     leak_remarks = {
-        True: "A leak check kept the validation documents out of the training shards.",
+        True: f"A leak check kept the validation documents out of the training shards. {sought}",
         False: "The shards had no leak check, so training may have seen validation text.",
         None: "The runs do not record whether their shards had a leak check.",
     }

@@ -24,6 +24,7 @@ from model.world import World, join_world
 
 def score_file(path: Path, named: DataConfig, world: World) -> None:
     """With this script's network, which may be the only one that can."""
+    path = RunFolder(path).model if path.is_dir() else path
     model = world.on_all(lambda: read_model(path))
     data = world.on_all(lambda: open_validation(named, model, path))
     score = Scorer.of(data, world).final(Predictor(model, world.device))[1]

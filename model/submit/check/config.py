@@ -11,8 +11,9 @@ from contextlib import suppress
 from pathlib import Path
 
 import bese
+from bese.archive.container import stored_tokenizer
 from model.config import Config
-from model.export.modelfile import MODEL_FORMAT, stored_tokenizer
+from model.export.modelfile import MODEL_FORMAT
 from model.settings import Settings, flatten_config
 from model.submit.check.findings import Finding, unchecked, verdict
 from model.submit.check.logs import TrainLog

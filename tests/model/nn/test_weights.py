@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from bese.archive.container import stored_tokenizer
 from bese.errors import BeseError
 from model.config import ExportConfig
 from model.evaluate.predictor import Predictor
@@ -16,7 +17,6 @@ from model.export.modelfile import (
     OtherNetworkError,
     decode_model,
     encode_model,
-    stored_tokenizer,
 )
 from model.nn import parts
 from model.nn.gpt import GPT
