@@ -29,7 +29,7 @@ from model.export.rounding import prepare_rounding
 from model.nn.gpt import token_flops
 from model.nn.ngram import NgramTable
 from model.recipes import CONFIG_FOLDER, load_config
-from model.settings import Settings
+from model.settings import Settings, apply_settings
 from model.submit.script import build_script
 from model.train.calibration import Calibrator
 from model.train.entrants import select_kernels
@@ -102,7 +102,8 @@ def loss_and_gradient(trainer: Trainer, batch: Tensor) -> tuple[float, Tensor]:
 def differences(config: Config, world: World, compiled: bool) -> dict[str, tuple[float, float]]:
     """Each measured difference from CPU fp32, and the most that bf16 may explain."""
     batch = batch_of(config, config.model.seq_len // 3)
-    exact, fast = trainer_of(config, CPU, False), trainer_of(config, world, compiled)
+    in_fp32 = apply_settings(config, {"train.precision": "fp32"})
+    exact, fast = trainer_of(in_fp32, CPU, False), trainer_of(config, world, compiled)
     for number in range(1, 6):  # so that no weight is still zero
         exact.step(exact.passes(batch), Phase(1.0, 0.9, True, False), number)
     fast.restore(exact.state())
@@ -156,6 +157,7 @@ def made_up_data(config: Config, document_tokens: int, documents: int, folder: P
         val_bytes=len(stream),
         val_documents=documents,
         official_text=False,
+        crlf=False,
         preparation={"leak_check": False},
         **dict.fromkeys(("tokenizer_sha256", "kind", "val_text_id", "fingerprint", "source"), ""),
     )

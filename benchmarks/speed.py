@@ -1,17 +1,25 @@
 """Speed of training, scoring and export on a CPU. Run it with nothing else going.
 
-python benchmarks/speed.py step [--config desk] [--profile]
+python benchmarks/speed.py step [--config desk_best] [--set KEY=VALUE]... [--threads N]
+    [--busy N] [--profile]    # an empty TORCHINDUCTOR_CACHE_DIR gives the cold wait
 python benchmarks/speed.py scoring MODEL_FILE TEXT...   # a model with seq_len 2048
 python benchmarks/speed.py export                        # at the size of `frontier`
 """
 
 import argparse
+import subprocess
+import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import median
 
+import model.config  # noqa: F401  # before torch, whose threads it tells not to spin
+
+# isort: split
 import torch
 from gpu import CPU, batch_of, config_of, model_of, trainer_of
 
@@ -24,6 +32,7 @@ from model.export.budget import fit_model
 from model.export.modelfile import decode_model, read_model
 from model.export.rounding import prepare_rounding
 from model.nn.gpt import token_flops
+from model.settings import parse_assignments
 from model.submit.script import build_script
 from model.train.calibration import Calibrator
 from model.train.forecast import seconds_of
@@ -31,25 +40,36 @@ from model.train.schedule import Phase, Schedule
 from model.train.startup import configure_torch, matrix_rate
 
 
-def step(name: str, profile: bool) -> None:
+@contextmanager
+def busy_processes(count: int) -> Iterator[None]:
+    others = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(count)]
+    try:
+        yield
+    finally:
+        for process in others:
+            process.kill()
+
+
+def step(name: str, sets: list[str], threads: int, busy: int, profile: bool) -> None:
     """Compiled and uncompiled steps take turns, so that both meet the same machine."""
-    configure_torch(1, CPU)
-    config = config_of(name, {})
+    configure_torch(threads, CPU)
+    config = config_of(name, parse_assignments(sets))
     phase = Phase(0.1, 0.9, Schedule(config.train).recurrence_states()[-1], False)
-    batch = batch_of(config, 1000)
-    trainers = [trainer_of(config, CPU, compiled) for compiled in (False, True)]
-    steps = [partial(trainer.step, trainer.passes(batch), phase, 1) for trainer in trainers]
-    rounds = [[seconds_of(each, CPU, 3) for each in steps] for _ in range(11)][1:]
-    plain, compiled = (median(times) for times in zip(*rounds, strict=True))
+    batch, rate = batch_of(config, 1000), matrix_rate(CPU)
     flops = config.train.batch_tokens * token_flops(config.model, phase.recurrent)
-    print(
-        f"{name}: uncompiled {1000 * plain:.0f} ms, compiled {1000 * compiled:.0f} ms, ratio "
-        f"{plain / compiled:.2f}; {flops / compiled / matrix_rate(CPU, torch.float32):.0%} of the "
-        "matrix rate"
-    )
+    ways = {"uncompiled": False} | ({"compiled": True} if config.train.compile else {})
+    trainers = [trainer_of(config, CPU, compiled) for compiled in ways.values()]
+    steps = [partial(trainer.step, trainer.passes(batch), phase, 1) for trainer in trainers]
+    waits = [seconds_of(each, CPU) for each in steps]
+    with busy_processes(busy):
+        rounds = [[seconds_of(each, CPU, 3) for each in steps] for _ in range(7)]
+    print(f"{name} in {trainers[0].model.dtype}; the matrix rate is {rate / 1e9:.0f} GFLOP/s")
+    for way, wait, *times in zip(ways, waits, *rounds, strict=True):
+        pace = median(times)
+        print(f"{way}: {1000 * pace:.0f} ms, {flops / pace / rate:.0%} of it; first {wait:.0f} s")
     if profile:
         with torch.profiler.profile() as profiler:
-            steps[1]()
+            steps[-1]()
         for event in sorted(profiler.key_averages(), key=lambda e: -e.self_cpu_time_total)[:8]:
             print(f"{event.self_cpu_time_total / 1000:8.1f} ms  {event.key[:60]}")
 
@@ -96,11 +116,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["step", "scoring", "export"])
     parser.add_argument("files", nargs="*")
-    parser.add_argument("--config", default="desk")
+    parser.add_argument("--config", default="desk_best")
+    parser.add_argument("--set", action="append", default=[])
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--busy", type=int, default=0, help="processes to run beside it")
     parser.add_argument("--profile", action="store_true")
     flags = parser.parse_args()
     if flags.what == "step":
-        step(flags.config, flags.profile)
+        step(flags.config, flags.set, flags.threads, flags.busy, flags.profile)
     elif flags.what == "scoring":
         scoring(Path(flags.files[0]), flags.files[1:])
     else:

@@ -21,6 +21,7 @@ class Clock:
     ) -> None:
         """`wrap_up` is the time to keep for work on training data after the last step."""
         self.world, self.cap, self.wrap_up = world, cap, wrap_up
+        self.last_check = 0.0  # seconds for judging the last weights on held-out text, if need be
         # A GPU is kept one step ahead of the host, so that it always has work queued.
         self.in_flight = int(world.on_gpu)
         self.recent_steps = deque([step_guess], maxlen=50)
@@ -41,7 +42,7 @@ class Clock:
     def reserve(self) -> float:
         """Time for the queued work, for a next step twice as slow as any of late, and a hiccup."""
         steps = (self.in_flight + 2) * max(self.recent_steps)
-        return steps + self.wrap_up + min(HICCUP_SECONDS, self.cap / 20)
+        return steps + self.wrap_up + self.last_check + min(HICCUP_SECONDS, self.cap / 20)
 
     @contextmanager
     def paused(self) -> Iterator[None]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from model.config import Config
+from model.train.clock import Clock
 from model.train.loader import ShardLoader, TokenRing
 from model.train.schedule import Phase, Position
 from model.train.trainer import Trainer
@@ -56,14 +57,20 @@ class BestWeights:
         trainer.model.load_state_dict(own)
         return trainer.world.add_up(total).item() / self.batches / trainer.config.batch_tokens
 
-    def after_step(self) -> None:
+    def after_step(self, clock: Clock) -> None:
         at = self.at
         before, now = (int(math.log(max(1, n), CHECK_SPACING)) for n in (at.step - 1, at.step))
-        if self.batches and at.step >= self.epoch_steps and (now > before or not at.best_step):
-            loss = self.loss()
-            if not at.best_step or loss < at.best_loss:
-                at.best_step, at.best_loss, at.best_recurrent = at.step, loss, at.recurrent
-                self.weights |= {name: each.clone() for name, each in self.trainer.average.items()}
+        if not (
+            self.batches and at.step >= self.epoch_steps and (now > before or not at.best_step)
+        ):
+            return
+        seconds = self.batches * min(clock.recent_steps) / 2  # a forward pass is a third of a step
+        if 0 < clock.cap < at.seconds + 2 * seconds + clock.reserve():
+            return
+        clock.last_check, loss = seconds, self.loss()
+        if not at.best_step or loss < at.best_loss:
+            at.best_step, at.best_loss, at.best_recurrent = at.step, loss, at.recurrent
+            self.weights |= {name: each.clone() for name, each in self.trainer.average.items()}
 
     def settle(self) -> None:
         """After the last step, puts the best weights in the average's place if they are earlier."""

@@ -128,7 +128,7 @@ class Rehearsal:
         training.start_from_other_run()
         loader, schedule, plan, best = training.plan_steps()
         with self.part("compiling"):
-            start_clock = training.prepare_clock(loader, schedule, plan, best, must_fit=True)
+            start_clock = training.prepare_clock(loader, schedule, plan, must_fit=True)
         with self.part("n-grams"):
             clock = start_clock()
             clock.cap = min(clock.cap or MAX_SECONDS, MAX_SECONDS)

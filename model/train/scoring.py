@@ -17,6 +17,8 @@ from model.train.setup import Setup
 from model.train.statements import final_pass
 
 FEW_STEPS = 0.9  # of `train.iterations`
+# At sound rates, the loss of the first few steps leaps to over twice a uniform guess's.
+SETTLING_STEPS, EARLY_SPIKE = 30, 3
 
 
 @dataclass(frozen=True)
@@ -40,20 +42,23 @@ def score_unrounded(setup: Setup, trained: Trained) -> Score:
     """Refuses a model that is worse than a uniform guess even on its training text."""
     predictor, uniform = setup.predictor(trained.model), math.log(setup.data.vocab_size)
     score = shown(setup, "plain pass, unrounded").plain(predictor)
-    if score.loss > WORSE * uniform and setup.data.train:
+    most = uniform * (WORSE if trained.steps >= SETTLING_STEPS else EARLY_SPIKE)
+    if score.loss > most and setup.data.train:
         sample = Scorer(setup.data.train[0].tokens()[:16_384], 1, setup.world, may_compile=False)
-        if (loss := sample.plain(predictor).loss) > WORSE * uniform:
+        if (loss := sample.plain(predictor).loss) > most:
             raise diverged(f"its loss is {loss:.2f}, where a uniform guess has {uniform:.2f}")
     return score
 
 
-def closing_notes(setup: Setup, trained: Trained) -> Iterator[str]:
+def closing_notes(setup: Setup, trained: Trained, score: Score) -> Iterator[str]:
     train = setup.config.train
     if trained.steps < FEW_STEPS * train.iterations:
         yield (
             f"note: the clock ended training after {trained.steps:,} of {train.iterations:,} "
             "steps. For more, raise train.max_seconds, or leave the machine to the run."
         )
+    if score.loss > math.log(setup.data.vocab_size):
+        yield "note: on the validation text, this model is worse than a uniform guess."
     if trained.best_step:
         yield (
             f"note: the text was too small for this run. The model has the weights of step "
@@ -81,7 +86,7 @@ def score_stage(setup: Setup, trained: Trained, exported: Exported, pre_quant: S
     log.line(f"eval_time:{1000 * scores.seconds:.0f}ms")
     if scores.too_slow:
         log.line(f"warning: scoring took over {MAX_SECONDS} s. {keeper.how_to_score_again()}")
-    for note in closing_notes(setup, trained):
+    for note in closing_notes(setup, trained, pre_quant):
         log.line(note)
     log.final(f"final_pass:{final_pass(setup.config)}", scores.final)
     log.final(f"{name}_sliding_window_exact", scores.final)

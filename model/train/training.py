@@ -107,19 +107,20 @@ class Training:
             self.start_from_other_run()
         at, (loader, schedule, plan, best) = self.position, self.plan_steps()
         at.precision = self.setup.precision
-        start_clock = self.prepare_clock(loader, schedule, plan, best, must_fit=not restored)
+        start_clock = self.prepare_clock(loader, schedule, plan, must_fit=not restored)
         self.starts = claim()
         signals: list[int] = []  # collected, so that the ranks stop together between two steps
         with on_stop_signals(signals.append):
             clock = start_clock()
             if restored:  # the steps may be slower here than where the run began
+                clock.last_check = best.batches * clock.recent_steps[0] / 2 * bool(at.best_step)
                 at.progress = schedule.progress(at, clock.reserve())
             else:
                 self.ngrams = world.on_first(lambda: self.count(loader.ring, clock))
                 at.seconds = at.setup_seconds = clock.read()[0]
             self.log.last_row_seconds = at.seconds
             wrap_up = partial(self.wrap_up, plan, best, clock)
-            actions = best.after_step, self.validate, wrap_up, self.save
+            actions = partial(best.after_step, clock), self.validate, wrap_up, self.save
             TrainingLoop(self.trainer, loader, schedule, clock, at, self.log, *actions).run(signals)
             # If no file holds the finished training, nothing may stop its export.
             must_export = not world.on_first(self.keeper.secure) and at.progress == 1
@@ -144,12 +145,7 @@ class Training:
         return loader, Schedule(train), plan, best
 
     def prepare_clock(
-        self,
-        loader: ShardLoader,
-        schedule: Schedule,
-        plan: CalibrationPlan,
-        best: BestWeights,
-        must_fit: bool,
+        self, loader: ShardLoader, schedule: Schedule, plan: CalibrationPlan, must_fit: bool
     ) -> Callable[[], Clock]:
         """Compile and time the work that is to come. Returns what starts the clock."""
         cap, step_guess, wrap_up = self.config.train.max_seconds, 0.0, 0.0
@@ -160,7 +156,6 @@ class Training:
             step_guess = warm_up(self.trainer, loader, schedule)
         if warming and self.config.export.method != "nearest":
             wrap_up = plan.rehearse(schedule.recurrence_states()[-1], SIDE_WORK_SHARE * cap)
-        wrap_up += best.batches * step_guess / 2  # a forward pass is a third of a step
         start_clock = partial(Clock, self.world, cap, self.position.seconds, step_guess, wrap_up)
         if must_fit and 0 < cap * (1 - 4 * SIDE_WORK_SHARE) < start_clock().reserve():
             raise BeseError(
