@@ -173,7 +173,7 @@ def join_world() -> Iterator[World]:
         time.sleep(15 if local_rank else 0)
         raise
     except RuntimeError as error:
-        if not (isinstance(error, dist.DistError) or "gloo" in str(error).lower()):
+        if "gloo" not in str(error).lower():  # NCCL's errors are as often this rank's own
             raise
         raise BeseError(
             f"rank {rank} has lost another rank, whose own output should say why it ended. "

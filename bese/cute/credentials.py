@@ -65,7 +65,11 @@ _LIKELY = [
     *(name + rb"(?:%s|>)" % _GIVEN + _BARE for name in _NAMES),
     *(name + rb"""["'],""" + _QUOTED for name in _NAMES),  # as a default: getenv("X", "...")
     *(name + _GIVEN + rb"""["'`]?([\w+/.-]{16,200})""" for name in (b"key", b"token")),
-    *(name + rb" " + _BARE for name in (b"bearer", b"basic", b"--password")),
+    *(name + _GIVEN + _QUOTED for name in (b"_token", b"_key")),
+    *(name + rb" [\"']?" + _BARE for name in (b"bearer", b"basic", b"password")),
+    rb""":([^\s"'@:]{4,200})@""",  # after a user's name, with no scheme before it
+    rb"""-u [^\s:]{1,80}:""" + _BARE,
+    rb"""auth ?= ?\(["'][^"'\n]{1,80}["'],""" + _QUOTED,
 ]
 _VALUES = [(re.compile(form), form in _SURE) for form in _SURE + _LIKELY]
 _WORDS = bytes.maketrans(b"\"'`:=@,;()", b" " * 10)

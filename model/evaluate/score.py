@@ -28,7 +28,8 @@ WORTH_COMPILING = {"cpu": 1e13, "cuda": 1e15}
 CHUNK_COST = {"cpu": 20, "cuda": 1}
 DOCUMENTS_AT_ONCE = 64  # and twice as many with `eval.ttt_cache`, whose passes are short
 MOST_PADDING = 16  # a window holds no document that is over so many times shorter
-WORSE = 1.05  # times a loss: more than chance, or another cut of the text, could explain
+WORSE = 1.05  # times a loss: more than chance, or another cut of the text, could explain,
+FEW_TOKENS = 1000  # in a text of more than these
 
 
 @dataclass(frozen=True)
@@ -99,11 +100,14 @@ class Scorer:
             "eval.ttt_rate": model.scoring.ttt_rank,
             "eval.global_rate": model.scoring.global_documents,
         }
-        usual = plain.loss if plain else math.log(model.config.vocab_size)
-        if loss <= WORSE * usual or not any(rates.values()):
+        if not any(rates.values()):
+            return
+        scorer = Scorer(self.stream, self.text_bytes, self.world, may_compile=False)
+        if not plain and len(self.stream) > FEW_TOKENS:
+            plain = scorer.plain(predictor)
+        if loss <= WORSE * (plain.loss if plain else math.log(model.config.vocab_size)):
             return
         still = replace(model, scoring=replace(model.scoring, ttt_rank=0, global_documents=0))
-        scorer = Scorer(self.stream, self.text_bytes, self.world, may_compile=False)
         usual = scorer.final(Predictor(still, predictor.device, predictor.network.kernels))[0].loss
         if not loss <= max(WORSE * usual, usual + 0.05):
             raise BeseError(

@@ -69,12 +69,13 @@ def too_large(least: int, budget: int) -> BeseError:
     )
 
 
-def require_room(config: Config, tokenizer: bytes, budget: int) -> None:
+def require_room(
+    config: Config, tokenizer: bytes, budget: int, count: Callable[[], NgramTable]
+) -> None:
     """Refuse a cap that no training could meet. A tight one gets a trial on random weights."""
     if plan_size(config, tokenizer, budget).bits < TIGHT_BITS:
         weights = random_network(GPT, config.model, Kernels()).state_dict()
-        ngrams = NgramTable.empty(config.model.vocab_size)
-        model = TrainedModel(config.model, config.eval, False, weights, ngrams, tokenizer)
+        model = TrainedModel(config.model, config.eval, False, weights, count(), tokenizer)
         export = replace(config.export, method="nearest", coder=config.export.used_coder)
         least = LEAST_SHARE[config.export.method] * len(draft_model(model, COARSEST_STEP, export))
         if least > budget:

@@ -60,9 +60,8 @@ class BestWeights:
     def after_step(self, clock: Clock) -> None:
         at = self.at
         before, now = (int(math.log(max(1, n), CHECK_SPACING)) for n in (at.step - 1, at.step))
-        if not (
-            self.batches and at.step >= self.epoch_steps and (now > before or not at.best_step)
-        ):
+        due = at.step >= self.epoch_steps and (now > before or not at.best_step)
+        if not (due and self.batches):
             return
         seconds = self.batches * min(clock.recent_steps) / 2  # a forward pass is a third of a step
         if 0 < clock.cap < at.seconds + 2 * seconds + clock.reserve():

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from bese.errors import BeseError
-from model.config import MAX_SECONDS
+from model.config import MAX_SECONDS, TrainConfig
 from model.evaluate.score import WORSE, Score, Scorer
 from model.export.modelfile import decode_model
 from model.train.exporting import Exported
@@ -16,7 +16,6 @@ from model.train.loop import diverged
 from model.train.setup import Setup
 from model.train.statements import final_pass
 
-FEW_STEPS = 0.9  # of `train.iterations`
 # At sound rates, the loss of the first few steps leaps to over twice a uniform guess's.
 SETTLING_STEPS, EARLY_SPIKE = 30, 3
 
@@ -52,10 +51,12 @@ def score_unrounded(setup: Setup, trained: Trained) -> Score:
 
 def closing_notes(setup: Setup, trained: Trained, score: Score) -> Iterator[str]:
     train = setup.config.train
-    if trained.steps < FEW_STEPS * train.iterations:
+    planned = train.iterations != TrainConfig.iterations  # the default is only a ceiling
+    if trained.steps < (0.9 if planned else 0.05) * train.iterations:
         yield (
             f"note: the clock ended training after {trained.steps:,} of {train.iterations:,} "
-            "steps. For more, raise train.max_seconds, or leave the machine to the run."
+            f"steps. Each took {trained.seconds / trained.steps:.3g} s, and train.max_seconds is "
+            f"{train.max_seconds:g}. Steps are slower on a busy machine."
         )
     if score.loss > math.log(setup.data.vocab_size):
         yield "note: on the validation text, this model is worse than a uniform guess."

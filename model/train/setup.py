@@ -16,10 +16,14 @@ from model.export.modelfile import TrainedModel
 from model.nn.compiler import compiler_problem
 from model.nn.gpt import GPT
 from model.nn.kernels import has_fast_bf16
+from model.nn.ngram import NgramTable
 from model.nn.probe import try_network
 from model.nn.proof import prove_network
+from model.settings import apply_settings
 from model.train.entrants import Selection, select_kernels
 from model.train.keeper import Keeper
+from model.train.loader import TokenRing
+from model.train.ngrams import count_ngrams
 from model.train.runlog import RunLog, quoted
 from model.train.startup import (
     DTYPES,
@@ -60,13 +64,19 @@ def set_up(
     config: Config, data: Dataset, script: bytes, world: World, log: RunLog, earlier: str
 ) -> Setup:
     """`earlier` is the precision of a resumed run's steps so far."""
+
+    def some_ngrams() -> NgramTable:
+        """Only for their size. The run counts its own, on the clock."""
+        few = apply_settings(config, {"train.ngram_tokens": min(2**20, config.train.ngram_tokens)})
+        return count_ngrams(TokenRing(data.train), few, torch.device("cpu"), lambda: True)
+
     configure_torch(config.train.threads, world)
     scorer = Scorer.of(data, world, config.train.compile)
     budget = config.export.model_budget(len(script))
     plan = plan_size(config, data.tokenizer, budget)
     require_memory(plan.parameters, world)
     world.on_all(lambda: require_coder(config.export.used_coder))
-    world.on_first(lambda: require_room(config, data.tokenizer, budget))
+    world.on_first(lambda: require_room(config, data.tokenizer, budget, some_ngrams))
     world.on_first(lambda: try_network(GPT, config.model))
     world.on_first(lambda: prove_network(GPT, config.model))
     problems = world.gather(compiler_problem(world.device) if config.train.compile else None)

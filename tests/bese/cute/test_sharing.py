@@ -14,6 +14,12 @@ BUILD = "cute build --vocab-size 4000 --baseline none --output out"
 WORD = "Wint3r" + "Zebra$Qx"
 PLAIN = "zebraquixotewinter"
 FORMS = [
+    f'GITHUB_TOKEN = "{PLAIN}"',
+    f"dsn: admin:{PLAIN}@tcp(host:3306)/db",
+    f'get(url, auth=("admin", "{PLAIN}"))',
+    f"CREATE ROLE app WITH PASSWORD '{PLAIN}';",
+    f"curl -u admin:{PLAIN} host",
+    f"machine host login admin password {PLAIN}",
     f'DB = "postgres://admin:{WORD}@db.example/prod"',
     f"redis://:{PLAIN}@cache:6379/0",
     f"amqp://u:{PLAIN}/@{WORD}@mq",

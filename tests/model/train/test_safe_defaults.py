@@ -130,6 +130,12 @@ def test_diverged_adapting_fails_with_advice_that_leads_on(tiny, corpus, tmp_pat
     bese_lm(*scoring, *wild).refused("test-time training diverged", "eval.ttt_rate")
 
 
+def test_so_does_adapting_that_is_far_worse_than_none_but_better_than_a_guess(tmp_path):
+    (tmp_path / "text.txt").write_text(" ".join(" ".join(demo_documents()[1]).split())[:3500])
+    scoring = ["eval", ROOT / "logs/seed1337", "--val", tmp_path / "text.txt"]
+    bese_lm(*scoring, *sets("eval.ttt_rate=0.02")).refused("test-time training diverged")
+
+
 @pytest.mark.parametrize("method", ["nearest", "gptq", "trellis"])
 def test_an_impossible_cap_is_refused_before_training(tiny, tmp_path, method):
     flags = sets(f"export.method={method}", "export.max_model_bytes=8000")
