@@ -23,9 +23,9 @@ from model.world import Outcome, World, enough_memory
 
 # Multiply-adds in a pass over the text, above which compiling takes less time than it saves.
 WORTH_COMPILING = {"cpu": 1e13, "cuda": 1e15}
-# What a token of test-time training counts as. Its passes are small and two-way. On a GPU, though,
-# the graph spares under half of the launches, and at full size takes minutes to compile.
-CHUNK_COST = {"cpu": 20, "cuda": 1}
+# What a token of test-time training counts as. Its passes are small and two-way, but their graph
+# takes minutes to compile, and spares a CPU a sixth of its time and a GPU half of its launches.
+CHUNK_COST = {"cpu": 2, "cuda": 1}
 DOCUMENTS_AT_ONCE = 64  # and twice as many with `eval.ttt_cache`, whose passes are short
 MOST_PADDING = 16  # a window holds no document that is over so many times shorter
 WORSE = 1.05  # times a loss: more than chance, or another cut of the text, could explain,
