@@ -36,7 +36,7 @@ def test_the_package_imports_no_torch_until_a_model_is_wanted():
 
 def test_none_of_it_enters_the_packed_script():
     script = build_script(tiny_config(), b"").decode()
-    for words in ("model.api", "= model\n", "safetensors", "first_documents", "Itemizing"):
+    for words in ("model.api", "def __dir__", "safetensors", "first_documents", "Itemizing"):
         assert words not in script
 
 
