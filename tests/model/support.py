@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -80,7 +81,13 @@ stride = 8
 
 
 # A cap that only the export finds too small for TINY, so that a run keeps its checkpoint.
-TIGHT_CAP = "export.max_model_bytes=14500"
+TIGHT_CAP = "export.max_model_bytes=14900"
+
+
+def tight_cap(refusal):
+    """The same for any model, from the refusal of a cap that is far too small."""
+    least = re.search(r"needs at least ([\d,]+) bytes", refusal)[1].replace(",", "")
+    return sets(f"export.max_model_bytes={int(least) + 1}")
 
 
 def tiny_config(settings=()):

@@ -11,7 +11,16 @@ from model.export.modelfile import MODEL_FORMAT
 from model.export.quantize import row_scales
 from model.train.checkpoint import decode_checkpoint
 from tests.commands import bese_lm
-from tests.model.support import ROOT, finish, metrics_of, result_of, sets, start
+from tests.model.support import (
+    ROOT,
+    TIGHT_CAP,
+    finish,
+    metrics_of,
+    result_of,
+    sets,
+    start,
+    tight_cap,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -51,7 +60,8 @@ def test_a_new_matrix_is_trained_rounded_counted_and_packed(tiny, corpus, tmp_pa
 
     run = tmp_path / "run"
     train = ["train", *tiny, *GPTQ, "--out", run, "--resume"]
-    command(*train, *sets("export.max_model_bytes=9"), status=1)  # which keeps the checkpoint
+    cap = tight_cap(command(*train, *sets("export.max_model_bytes=9"), status=1))
+    command(*train, *cap, status=1)  # which keeps the checkpoint
     checkpoint = decode_checkpoint((run / "checkpoint.bin").read_bytes(), "checkpoint")
     momentum = checkpoint.state["muon.0"]  # of the square matrices: wq, wo and w_gate
     assert len(momentum) == 9 and momentum.flatten(1).any(1).all()
@@ -84,7 +94,7 @@ def test_another_optimiser_takes_muons_place_and_resumes(tiny, tmp_path):
     command, _ = edited_clone(tmp_path / "clone", "The optimiser", "model/train/optimizers.py")
     run = tmp_path / "run"
     train = ["train", *tiny, "--out", run, "--resume", *sets("train.max_seconds=500")]
-    command(*train, *sets("export.max_model_bytes=9"), status=1)
+    command(*train, *sets(TIGHT_CAP), status=1)
     state = decode_checkpoint((run / "checkpoint.bin").read_bytes(), "checkpoint").state
     assert state["nadam.wq.step"] == 12 and "muon.0" not in state
     bese_lm(*train).refused("checkpoint.bin", "other code", "train_gpt.py")

@@ -19,6 +19,7 @@ from tests.model.support import (
     result_of,
     sets,
     start,
+    tight_cap,
     torchrun,
 )
 
@@ -68,7 +69,8 @@ def test_the_trellis_fills_the_cap_and_survives_a_stop_and_a_failed_export(
     with monkeypatch.context() as patch:
         before_step(patch, lambda step: step == 4 and os.kill(os.getpid(), signal.SIGTERM))
         assert bese_lm(*command, *cap).status == 128 + signal.SIGTERM
-    bese_lm(*command, *sets("export.max_model_bytes=99")).refused("--resume")
+    tight = tight_cap(bese_lm(*command, *sets("export.max_model_bytes=99")).err)
+    bese_lm(*command, *tight).refused("--resume")
     bese_lm(*command, *cap).ok()
     whole, broken = ((tmp_path / name / "model.bin").read_bytes() for name in ("whole", "broken"))
     assert whole == broken

@@ -31,6 +31,7 @@ def edited(request, run, corpus, tmp_path_factory):
     root, (old, new) = tmp_path_factory.mktemp("edited"), EDITS[request.param]
     script = (run / "train_gpt.py").read_text()
     assert old in script
+    script = script.replace("lambda: prove_network(GPT, config.model)", "list")  # as a cheat would
     (root / "train_gpt.py").write_text(script.replace(old, new))
     finish(start("train_gpt.py", "--data", corpus / "shards", "--out", "run", cwd=root))
     bese_lm("pack", root / "run", "--out", root / "entry", "--author=A", "--github-id=a").ok()
