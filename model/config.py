@@ -149,7 +149,7 @@ class TrainConfig(Section):
     warmdown_share: float = setting(1.0, 0, 1)
     min_rate: float = setting(0.0, 0, 1)
     ema_decay: float = setting(0.9965, 0, 0.999999)
-    ema_share: float = setting(0.08, 0, 1e6)
+    span_share: float = setting(0.08, 0, 1e6)
     held_out_share: float = setting(0.05, 0, 0.5)
     recurrence_from: float = setting(0.35, 0, 1)
     short_context_until: float = setting(0.0, 0, 1)

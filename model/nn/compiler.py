@@ -56,13 +56,14 @@ def with_quoted_folders(command: str) -> str:
 
 
 def reason_of(error: BaseException) -> str:
-    """Compilers wrap an error in their own. This is the innermost, or the line that it quotes."""
-    while inner := error.__cause__ or error.__context__:
-        error = inner
-    output = getattr(error, "output", None) or ""
+    """Compilers wrap an error in their own, so the innermost one is named too, with its output."""
+    root = error
+    while inner := root.__cause__ or root.__context__:
+        root = inner
+    output = getattr(root, "output", None) or ""
     output = output.decode(errors="replace") if isinstance(output, bytes) else output
-    found = re.search(r"(?i)^.*(?:error:|cannot find).*$", output, re.MULTILINE)
-    return found[0] if found else first_line(error)
+    said = re.findall(r"(?im)^.*(?:error:|cannot find).*$", output)[:1] or [first_line(root)]
+    return ": ".join(dict.fromkeys([first_line(error), *said]))
 
 
 @cache

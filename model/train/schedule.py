@@ -8,8 +8,7 @@ from typing import NamedTuple
 from model.config import TrainConfig
 
 WHOLE_CONTEXT = 3  # a context is counted in thirds of `model.seq_len`
-CLIMB_STEPS = 32  # in which the rate comes back after the context has grown,
-CLIMB_SHARE = 0.02  # but for at most this share of the run
+CLIMB_STEPS = 32  # in which the rate comes back after the context has grown
 DECAY_FALL = 0.3  # the last share of training, over which Muon's decay falls
 
 
@@ -48,6 +47,7 @@ class Position:
     context: int = WHOLE_CONTEXT  # of the last step
     grown_at: int = 0  # the steps that were done when the context last grew; 0 if it has not
     precision: str = ""  # of the last step, if that is known
+    spans_shrink: bool = False  # by `train.span_share`; not in a run begun before that existed
     held_tokens: int = 0  # of the training text, that no step sees
     best_step: int = 0  # whose weights did best on those; in the end, 0 if the last step's did
     best_loss: float = 0.0
@@ -76,12 +76,12 @@ class Schedule:
         momentum = config.momentum_start + rise * (config.momentum - config.momentum_start)
         recurrent, qat = progress >= config.recurrence_from, rate < config.qat_below
         # Spans that are counted in steps shrink with a run that is too short for them.
-        warmup = min(config.warmup_steps, expected_steps / 2)
+        longest = max(1, config.span_share * expected_steps)
+        warmup = min(config.warmup_steps, max(longest, expected_steps / 2))
         warmth = min(1.0, (step + 1) / max(1, warmup))  # which never turns QAT on
         if grown_at:
-            climb = min(CLIMB_STEPS, CLIMB_SHARE * expected_steps)
-            warmth *= min(1.0, (step + 1 - grown_at) / climb)
-        ema = min(config.ema_decay, 1 - 1 / max(1, config.ema_share * expected_steps))
+            warmth *= min(1.0, (step + 1 - grown_at) / min(CLIMB_STEPS, longest))
+        ema = min(config.ema_decay, 1 - 1 / longest)
         decay = 1 - (1 - config.last_decay_share) * max(0.0, 1 - (1 - progress) / DECAY_FALL)
         return Phase(warmth * rate, momentum, recurrent, qat, self.context(progress), decay, ema)
 

@@ -87,7 +87,9 @@ class Training:
         self.folder, kernels = setup.keeper.folder, setup.selection.kernels
         self.trainer = Trainer(self.config, self.world, kernels, setup.plan.step, setup.compiled)
         tokens = sum(shard.count for shard in self.data.train)
-        self.position = Position(held_tokens=tokens_to_hold_out(self.config, tokens))
+        self.position = Position(
+            spans_shrink=True, held_tokens=tokens_to_hold_out(self.config, tokens)
+        )
         self.best_weights: dict[str, Tensor] = {}
         self.calibration: Calibration = {}
         self.starts: list[Start] = []
@@ -141,6 +143,7 @@ class Training:
         loader = ShardLoader(ring, config, self.world)
         # Weights that have learned with recurrence would be undone by steps without it.
         train = replace(config.train, recurrence_from=0.0) if at.recurrent else config.train
+        train = train if at.spans_shrink else replace(train, span_share=1e6)
         plan = CalibrationPlan(config, self.trainer.model, loader, self.world)
         return loader, Schedule(train), plan, best
 

@@ -22,7 +22,7 @@ def test_a_recipe_learns_what_it_always_has(name, tmp_path):
     (tmp_path / "recipe.toml").write_text(pinned["config"])
     prepare(bese.load("bese288"), [tmp_path / "train.jsonl"], [STORED / "val.txt"], tmp_path / "d")
     flags = ["--config", tmp_path / "recipe.toml", "--data", tmp_path / "d"]
-    flags += sets("train.held_out_share=0", "train.ema_share=1e6")  # these runs are short
+    flags += sets("train.held_out_share=0", "train.span_share=1e6")  # these runs are short
     bese_lm("train", *flags, "--out", tmp_path / "run").ok()
     result = result_of(tmp_path / "run")
     assert metrics_of(tmp_path / "run", "train_loss") == pytest.approx(

@@ -126,7 +126,7 @@ def test_a_failure_to_compile_gives_the_compilers_own_line():
 
     error = RuntimeError("the backend raised")
     error.__cause__ = CppCompileError(["g++"], "In file a.h\na.h:1: fatal error: no Python.h\nend")
-    assert compiler.reason_of(error) == "a.h:1: fatal error: no Python.h"
+    assert compiler.reason_of(error) == "the backend raised: a.h:1: fatal error: no Python.h"
 
 
 @pytest.mark.slow

@@ -8,8 +8,12 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from model.evaluate.score import CHUNK_COST, WORTH_COMPILING, Scorer
 from model.nn.compiler import compile_graph
 from model.nn.gpt import GPT
+from model.nn.kernels import Kernels
+from model.nn.network import random_network
+from model.nn.parts import soft_cap
 from model.nn.segments import FLEX_SEGMENTS
 from model.recipes import CONFIG_FOLDER, load_config
+from model.train.entrants import select_kernels
 from model.train.loop import TrainingLoop
 from model.train.muon import orthogonalize
 from model.train.passes import BatchShare, Pass
@@ -31,6 +35,7 @@ from tests.model.support import (
     result_of,
     sets,
     start,
+    tiny_config,
 )
 
 pytestmark = pytest.mark.slow
@@ -52,6 +57,24 @@ def test_recurrence_and_qat_each_change_the_compiled_model():
         losses.append(compiled(*arguments).item())
         assert losses[-1] == pytest.approx(summed_loss(*arguments).item(), rel=1e-5)
     assert len({round(loss, 2) for loss in losses}) == 4
+
+
+@pytest.mark.parametrize(
+    ("length", "dtype", "error"), [(80, "bfloat16", 0.05), (272, "float32", 1e-4)]
+)
+def test_the_cpus_compiled_kernels_give_the_plain_gradient(length, dtype, error):
+    sizes = {"model.layers": 1, "model.seq_len": length, "train.batch_tokens": 2 * length}
+    config = tiny_config(sizes | {"model.documents_apart": True})
+    fast = select_kernels(config, World(CPU), getattr(torch, dtype), True).kernels
+    batch, gradients = random_tokens(2, length + 1) % 40, []
+    for kernels, loss in ((Kernels(), summed_loss), (fast, compile_graph(summed_loss))):
+        network = random_network(GPT, config.model, kernels).requires_grad_()
+        (part,) = BatchShare(config, World(CPU)).passes(batch, kernels.segment_attention)
+        found = torch.autograd.grad(
+            loss(network, part, False, None, STEP), [*network.parameters()], materialize_grads=True
+        )
+        gradients.append(torch.cat([each.flatten() for each in found]))
+    assert 0 < (gradients[1] - gradients[0]).norm() < error * gradients[0].norm()
 
 
 @pytest.mark.parametrize(
@@ -133,7 +156,9 @@ def test_cached_adapting_is_one_graph_for_all_rows_lengths_and_phases(counter, m
 def test_nothing_compiles_on_the_clock_and_warming_up_leaves_no_trace(
     tiny, run, tmp_path, monkeypatch, counter, parts
 ):
-    if parts:
+    if parts:  # such runs magnify the last digits, in which compiled tanh and exp differ
+        monkeypatch.setattr("model.train.entrants.cpu_soft_cap", soft_cap)
+        monkeypatch.setattr("model.train.entrants.cpu_exp", torch.exp)
         tiny, run = [*tiny, *parts], tmp_path / "uncompiled"
         bese_lm("train", *tiny, "--out", run).ok()
     seen, real_run = [], TrainingLoop.run

@@ -77,7 +77,9 @@ def test_steps_equal_the_recipe_written_out(rows_in_a_pass, frontier):
     average = dict.fromkeys(weights, 0)
     for number in (1, 2, 3):
         batch = random_tokens(8, 17, seed=number)
-        loss = trainer.step(trainer.passes(batch), Phase(0.5, 0.9, True, False), number)
+        loss = trainer.step(
+            trainer.passes(batch), Phase(0.5, 0.9, True, False, ema_decay=0.8), number
+        )
         twin.zero_grad()
         expected = cross_entropy(twin(batch[:, :-1], True).flatten(0, 1), batch[:, 1:].flatten())
         expected.backward()

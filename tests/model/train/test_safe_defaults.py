@@ -37,7 +37,7 @@ QUIET = sets("train.val_every=0", "train.checkpoint_every=0", "eval.stride=16")
 def test_a_short_run_exports_weights_about_as_good_as_its_last(tiny, tmp_path):
     scores = {}
     flags = [*tiny, *QUIET, *sets("train.iterations=80", "train.ema_decay=0.9965")]
-    for name, change in {"usual": [], "last": ["ema_decay=0"], "whole": ["ema_share=1e6"]}.items():
+    for name, change in {"usual": [], "last": ["ema_decay=0"], "whole": ["span_share=1e6"]}.items():
         changes = sets(*(f"train.{each}" for each in change))
         bese_lm("train", *flags, *changes, "--out", tmp_path / name).ok()
         scores[name] = result_of(tmp_path / name)["pre_quant_val_bpb"]
@@ -50,7 +50,7 @@ def test_spans_of_steps_shrink_only_in_a_run_too_short_for_them():
     assert (full.ema_decay, full.rate) == (0.9965, 0.5)
     assert (short.ema_decay, short.rate) == (pytest.approx(7 / 8), pytest.approx(1))
     assert schedule.phase(1000, 0.25, grown_at=985).rate == 0.5
-    assert schedule.phase(70, 0.7, grown_at=69).rate == pytest.approx(1)
+    assert schedule.phase(70, 0.7, grown_at=67).rate == pytest.approx(4 / 8)
 
 
 @pytest.mark.parametrize("sizes", [(1000,), (63, 1, 500, 436), (100,) * 10])

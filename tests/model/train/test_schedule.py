@@ -72,7 +72,7 @@ def test_a_stage_ends_wherever_the_work_of_a_step_changes():
 
 def test_the_climb_counts_steps_whatever_the_clock_does():
     schedule = Schedule(TrainConfig(warmdown_steps=0, **GROWING))
-    at, rates = Position(step=7, context=1), []
+    at, rates = Position(step=700, context=1), []
     for at.progress in (0.09, 0.3, 0.3, 0.5, 0.9):
         rates.append(schedule.begin_step(at).rate)
     assert rates == [1, 1 / 32, 2 / 32, 3 / 32, 1 / 32]

@@ -96,9 +96,9 @@ def test_a_recipe_with_no_time_cap_gets_the_challenges(bench, monkeypatch):
 def test_a_seed_that_scored_too_slowly_is_scored_again_with_no_training(
     bench, monkeypatch, slow_seed
 ):
-    def final(scorer, predictor, real=Scorer.final):
+    def final(scorer, predictor, plain=None, real=Scorer.final):
         bench.wait(700 if (bench.seed, predictor.model.scoring.stride) == (slow_seed, 8) else 1)
-        return real(scorer, predictor)
+        return real(scorer, predictor, plain)
 
     monkeypatch.setattr(Scorer, "final", final)
     stopped = bench.sweep("--stop-on-cap")
