@@ -67,7 +67,7 @@ _LIKELY = [
     *(name + _GIVEN + rb"""["'`]?([\w+/.-]{16,200})""" for name in (b"key", b"token")),
     *(name + _GIVEN + _QUOTED for name in (b"_token", b"_key")),
     *(name + rb" [\"']?" + _BARE for name in (b"bearer", b"basic", b"password")),
-    rb""":([^\s"'@:]{4,200})@""",  # after a user's name, with no scheme before it
+    rb""":([^\s"'@:/]{4,200})@""",  # after a user's name, with no scheme before it
     rb"""-u [^\s:]{1,80}:""" + _BARE,
     rb"""auth ?= ?\(["'][^"'\n]{1,80}["'],""" + _QUOTED,
 ]

@@ -17,7 +17,7 @@ from model.train.setup import Setup
 from model.train.statements import final_pass
 
 # At sound rates, the loss of the first few steps leaps to over twice a uniform guess's.
-SETTLING_STEPS, EARLY_SPIKE = 30, 3
+SETTLING_STEPS = 10
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def score_unrounded(setup: Setup, trained: Trained) -> Score:
     """Refuses a model that is worse than a uniform guess even on its training text."""
     predictor, uniform = setup.predictor(trained.model), math.log(setup.data.vocab_size)
     score = shown(setup, "plain pass, unrounded").plain(predictor)
-    most = uniform * (WORSE if trained.steps >= SETTLING_STEPS else EARLY_SPIKE)
+    most = uniform * max(WORSE, 1 + SETTLING_STEPS / trained.steps)
     if score.loss > most and setup.data.train:
         sample = Scorer(setup.data.train[0].tokens()[:16_384], 1, setup.world, may_compile=False)
         if (loss := sample.plain(predictor).loss) > most:

@@ -89,8 +89,9 @@ def test_it_foretells_the_run_and_leaves_no_file(tiny, tmp_path, costs, settings
 def test_a_few_very_long_documents_do_not_mislead_a_short_timing(costs):
     stream = np.concatenate(documents(600, 150, *range(3, 40)))
     scorer, predictor = Scorer(stream, 1, World(CPU)), random_predictor(ADAPTING)
+    plain = scorer.plain(predictor)
     began = time.perf_counter()
-    scorer.final(predictor)
+    scorer.final(predictor, plain)
     whole = time.perf_counter() - began
     foretold = sum(foretell_scoring(scorer.final_work(predictor), scorer.world, whole / 10))
     assert foretold == pytest.approx(whole, rel=0.05)
