@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from model.nn.parts import sdpa_attention
 from model.nn.segments import SegmentKernel, Send
 
 TILE = 64  # positions
@@ -40,7 +41,10 @@ def tile_probabilities(q: Tensor, k: Tensor, starts: Tensor, bias: Tensor | None
         scores = q[:, queries].flatten(1, 2) @ k[:, keys].mT
         shape = len(starts), -1, queries.stop - start, q.shape[2], scores.shape[2]
         if bias is None:  # in place, so that the tile stays in the cache
-            scores.view(shape).add_(key_bias(starts, queries, keys).to(q.dtype))
+            latest = min(start, int(starts[:, queries].max()))
+            for edge in (slice(first, latest), queries):  # every query sees the keys between
+                part = scores.view(shape)[..., edge.start - first : edge.stop - first]
+                part.add_(key_bias(starts, queries, edge).to(q.dtype))
             yield queries, keys, torch.softmax(scores, -1, out=scores)
         else:
             shares = (scores.view(shape) + bias[:, :, queries, :, keys]).softmax(-1)
@@ -132,6 +136,8 @@ CAUSAL = key_bias(torch.zeros(1, SHORT), slice(0, SHORT), slice(0, SHORT))
 
 def tiled_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     time = q.shape[1]
+    if time > 2 * SHORT and q.dtype == torch.float32:  # here alone, SDPA is the faster
+        return sdpa_attention(q, k, v)
     return attend_visible(Visible(torch.zeros(1, time), CAUSAL if time <= SHORT else None), q, k, v)
 
 
