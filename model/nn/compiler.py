@@ -14,7 +14,7 @@ import torch
 from bese.errors import first_line
 
 CPU_OPTIONS = {
-    # One build for a graph, not one for each of its kernels, halves the wait.
+    # One build for a graph, not one for each of its kernels, takes a third off the wait.
     "cpp_wrapper": True,
     "cpp_wrapper_build_separate": True,
     "cpp_cache_precompile_headers": False,

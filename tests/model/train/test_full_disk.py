@@ -217,3 +217,9 @@ def test_slow_scoring_promises_only_a_checkpoint_that_exists(train, disk, monkey
     (warning,) = re.findall("warning: scoring took over .*", train().ok().out)
     kept = [str(path) for path in disk.spare.glob("*/checkpoint.bin")]
     assert len(kept) == spare and (kept[0] if spare else "no checkpoint") in warning
+
+
+def test_rows_that_found_no_room_until_the_end_take_the_checkpoints(train, disk, run):
+    disk.leave(0, at=6)
+    train().ok()
+    assert metrics_of(disk.folder, "step") == metrics_of(run, "step")
