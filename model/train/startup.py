@@ -111,7 +111,7 @@ def matrix_rate(world: World) -> float:
     ways = [Kernels(torch.bfloat16)] * has_fast_bf16(device)
     if not (world.on_gpu and ways):
         ways += [Kernels(), plain_kernels(device, torch.float32)]
-    for kernels in ways:
+    for kernels in dict.fromkeys(ways):  # the last two are often one
         square = torch.randn(size, size, device=device).to(kernels.dtype)
         for _ in range(8):
             world.synchronize()

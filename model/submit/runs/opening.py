@@ -65,7 +65,7 @@ def resolve_run(
     if resume and name is None and folder.config.exists():
         return load_config(folder.config, settings), folder.path
     config = asked_config(name, settings | {"train.seed": seed})
-    if config.train.init_from and not folder.has_weights():
+    if name and config.train.init_from and not folder.has_weights():  # else it is the model's own
         require_same_network(config, settings)
     return config, folder.path
 
