@@ -24,7 +24,8 @@ from model.kernels.attention import FLASH_SEGMENTS, FLEX_SEGMENTS, flash_attenti
 from model.kernels.choose import AMPERE, HOPPER, capability, plain_kernels
 from model.kernels.compiler import compile_graph, reason_of
 from model.kernels.cpu import TILED_SEGMENTS, cpu_exp, cpu_soft_cap, tiled_attention
-from model.kernels.triton import TILINGS, fused_mlp, fused_qk_norm_rope, fused_xsa
+from model.kernels.fused_heads import fused_qk_norm_rope, fused_xsa
+from model.kernels.fused_mlp import TILINGS, fused_mlp
 from model.nn import build_network
 from model.nn.context import Context, Segments, segment_positions
 from model.nn.network import random_network
@@ -110,7 +111,7 @@ def gpu_candidates(config: Config, gpus: set[tuple[int, int]]) -> dict[str, dict
     if model.own_value_layers:
         candidates["xsa"] = {"Triton": fused_xsa}
     if model.activation == "leaky_relu_squared":
-        candidates["mlp"] = {f"Triton {t.columns}": partial(fused_mlp, t) for t in TILINGS}
+        candidates["mlp"] = {f"Triton {t.columns}": partial(fused_mlp, tiling=t) for t in TILINGS}
     return candidates
 
 
@@ -185,6 +186,9 @@ class Workloads:
         values = torch.randn(shape, generator=self.random, device=self.world.device)
         return (spread * values).to(self.dtype)
 
+    def matrix(self, *shape: int) -> Tensor:
+        return self.randn(*shape, spread=self.model.width**-0.5)
+
     def heads(self, count: int) -> Tensor:
         return self.randn(*self.shape, count, self.model.head_width)
 
@@ -216,15 +220,21 @@ class Workloads:
         places = self.shape if self.config.segmented else self.shape[1:]
         angles = self.randn(*places, 1, self.model.rope_dims // 2)
         rope = torch.stack([angles.cos(), angles.sin()])
-        inputs = [self.qkv(), self.randn(self.model.heads)]
-        return Workload(lambda kernel, qkv, gain: kernel(qkv, rope.to(qkv), gain), inputs)
+        outputs = (self.model.heads + 2 * self.model.kv_heads) * self.model.head_width
+        x, gain = self.randn(*self.shape, self.model.width), self.randn(self.model.heads)
+
+        def call(kernel: Any, x: Tensor, weight: Tensor, gain: Tensor) -> tuple[Tensor, ...]:
+            return kernel(x, Linear(weight), rope.to(x), gain)
+
+        return Workload(call, [x, self.matrix(outputs, self.model.width), gain])
 
     def xsa(self) -> Workload:
-        def call(kernel: Any, heads: Tensor, qkv: Tensor, gate: Tensor | None = None) -> Tensor:
-            return kernel(heads, split_qkv(qkv, heads.shape[2])[2], gate)
+        def call(kernel: Any, y: Tensor, qkv: Tensor, wo: Tensor, gate: Any = None) -> Tensor:
+            return kernel(y, split_qkv(qkv, y.shape[2])[2], gate, Linear(wo))
 
         gates = [self.randn(*self.shape, self.model.heads)] if self.model.head_gate else []
-        return Workload(call, [self.heads(self.model.heads), self.qkv(), *gates])
+        wo = self.matrix(self.model.width, self.model.width)
+        return Workload(call, [self.heads(self.model.heads), self.qkv(), wo, *gates])
 
     def mlp(self) -> Workload:
         config, width, units = self.model, self.model.width, self.model.mlp_width
@@ -232,7 +242,7 @@ class Workloads:
         def call(kernel: Any, x: Tensor, up: Tensor, down: Tensor) -> Tensor:
             return kernel(x, Linear(up), Linear(down), config)
 
-        weights = [self.randn(*s, spread=width**-0.5) for s in [(units, width), (width, units)]]
+        weights = [self.matrix(units, width), self.matrix(width, units)]
         return Workload(call, [self.randn(*self.shape, width), *weights])
 
 

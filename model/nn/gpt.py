@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from model.config import ModelConfig
 from model.nn.context import Context
 from model.nn.network import Network, Sites
-from model.nn.ops import ACTIVATIONS, RMS_EPSILON, Kernels, Linear, mlp, rms_norm
+from model.nn.ops import ACTIVATIONS, RMS_EPSILON, Kernels, rms_norm
 from model.nn.residual import SKIPS, route
 from model.nn.weights import matrix, normal, projection, scalars, table
 
@@ -116,9 +116,9 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, layer: int, shared: Shared) -> Tensor:
         config, (context, sites, kernels, rope, token_values) = self.config, shared
-        qkv = sites["qkv", layer](x).unflatten(2, (-1, config.head_width))
+        gain = self.q_gain[layer].to(x.dtype)
         # q is (batch, time, heads, head_width). k and v have kv_heads.
-        q, k, v, own_v = kernels.qk_norm_rope(qkv, rope, self.q_gain[layer].to(x.dtype))
+        q, k, v, own_v = kernels.qk_norm_rope(x, sites["qkv", layer], rope, gain)
         if token_values is not None and layer >= self.first_value_layer:
             scale = self.value_layer_scale[layer - self.first_value_layer].to(x.dtype)
             v = own_v = v + scale * token_values.view_as(v)
@@ -127,8 +127,8 @@ class Attention(nn.Module):
             openness = F.linear(x[..., :GATE_INPUTS], self.head_gate[layer].to(x.dtype))
             gate = torch.sigmoid(0.5 * openness)  # (batch, time, heads)
         if layer >= config.layers - config.own_value_layers:
-            heads = kernels.xsa(heads, own_v, gate)
-        elif gate is not None:
+            return kernels.xsa(heads, own_v, gate, sites["wo", layer])
+        if gate is not None:
             heads = heads * gate[..., None]
         return sites["wo", layer](heads.flatten(2))
 
@@ -148,8 +148,7 @@ class MLP(nn.Module):
 
     def forward(self, x: Tensor, layer: int, shared: Shared) -> Tensor:
         up, down = shared.sites["w_up", layer], shared.sites["w_down", layer]
-        fusable = isinstance(up, Linear) and isinstance(down, Linear)
-        return (shared.kernels.mlp if fusable else mlp)(x, up, down, self.config)
+        return shared.kernels.mlp(x, up, down, self.config)
 
 
 class Block(nn.Module):

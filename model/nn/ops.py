@@ -52,13 +52,14 @@ def split_qkv(qkv: Tensor, heads: int) -> tuple[Tensor, ...]:
     return qkv.split([heads, kv_heads, kv_heads], dim=2)
 
 
-def qk_norm_rope(qkv: Tensor, rope: Tensor, gain: Tensor) -> tuple[Tensor, ...]:
-    """q and k after QK-norm (Henry et al., 2020) and RoPE, then v twice.
+def qk_norm_rope(x: Tensor, qkv: Site, rope: Tensor, gain: Tensor) -> tuple[Tensor, ...]:
+    """From x's product: q and k after QK-norm (Henry et al., 2020) and RoPE, then v twice.
 
     v comes once for attention and once for XSA, so that a kernel can add their gradients in
     passing. `rope` is (2, [batch,] time, 1, rope_dims / 2), and `gain` is (heads,).
     """
-    (q, k, v), (cos, sin) = split_qkv(qkv, len(gain)), rope
+    heads = qkv(x).unflatten(2, (-1, x.shape[2] // len(gain)))
+    (q, k, v), (cos, sin) = split_qkv(heads, len(gain)), rope
     return rotate(rms_norm(q), cos, sin) * gain[:, None], rotate(rms_norm(k), cos, sin), v, v
 
 
@@ -103,18 +104,18 @@ def masked_attention(layout: tuple[Tensor, bool], q: Tensor, k: Tensor, v: Tenso
 MASKED_SEGMENTS = SegmentKernel(positions_only, masked_attention)
 
 
-def xsa(heads: Tensor, v: Tensor, gate: Tensor | None) -> Tensor:
-    """Exclusive self-attention (Zhai, 2026, arXiv:2603.09078), then a gate (batch, time, heads).
+def xsa(heads: Tensor, v: Tensor, gate: Tensor | None, out: Site) -> Tensor:
+    """Exclusive self-attention (Zhai, 2026, arXiv:2603.09078), a gate, and the product `out`.
 
-    Each head's output loses its part along the token's own value.
+    Each head's output loses its part along the token's own value. `gate` is (batch, time, heads).
     """
     if v.dtype == torch.float16:  # which cannot hold these squares
-        return xsa(heads.float(), v.float(), gate).half()
+        return xsa(heads.float(), v.float(), gate, lambda x: out(x.half()))
     grouped = heads.unflatten(2, (v.shape[2], -1))  # (batch, time, kv_heads, group, head_width)
     v = v.unsqueeze(3)
     along = (grouped * v).sum(-1, keepdim=True) / (v * v).sum(-1, keepdim=True).clamp(min=1e-24)
     heads = (grouped - along * v).flatten(2, 3)
-    return heads if gate is None else heads * gate[..., None]
+    return out((heads if gate is None else heads * gate[..., None]).flatten(2))
 
 
 def swiglu(z: Tensor, config: ModelConfig) -> Tensor:

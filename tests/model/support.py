@@ -16,7 +16,8 @@ import torch
 import bese
 from model.config import Config
 from model.eval.predictor import Predictor
-from model.kernels.triton import TILINGS, fused_mlp, fused_qk_norm_rope, fused_xsa
+from model.kernels.fused_heads import fused_qk_norm_rope, fused_xsa
+from model.kernels.fused_mlp import TILINGS, fused_mlp
 from model.nn import build_network
 from model.nn.ngram import NgramTable
 from model.nn.ops import Kernels
@@ -33,7 +34,7 @@ CPU = torch.device("cpu")
 FUSED = Kernels(
     qk_norm_rope=fused_qk_norm_rope,
     xsa=fused_xsa,
-    mlp=partial(fused_mlp, TILINGS[-1]),
+    mlp=partial(fused_mlp, tiling=TILINGS[-1]),
 )
 MATRIX_NAMES = ("wq", "wk", "wv", "wo", "w_up", "w_down")
 TABLE_NAMES = ("embed", "bigram_embed", "value_embed")

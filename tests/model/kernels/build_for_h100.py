@@ -50,7 +50,7 @@ if __name__ == "__main__":
         get_current_target=lambda: GPUTarget("cuda", 90, 32),
     )
     triton.runtime.driver.set_active(h100)
-    our_kernels.jitted = Builder
+    our_kernels.jitted = lambda f: triton.jit(f) if f is our_kernels.tile_product else Builder(f)
     world = World(torch.device("cpu"))
     for name in sys.argv[1:]:
         config = load_config(CONFIG_FOLDER / f"{name}.toml", {})

@@ -12,7 +12,8 @@ from torch.nn import functional as F
 
 from model.config import ModelConfig
 from model.kernels.compiler import compile_graph
-from model.kernels.triton import TILINGS, fused_mlp, fused_qk_norm_rope, fused_xsa
+from model.kernels.fused_heads import fused_qk_norm_rope, fused_xsa
+from model.kernels.fused_mlp import TILINGS, fused_mlp
 from model.nn import build_network, ops
 from model.nn.network import random_network
 from model.nn.ops import Kernels, Linear
@@ -25,6 +26,7 @@ pytest.importorskip("triton", reason="needs Triton, which has builds only for Li
 
 FORMATS = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
 H100_SHARED_BYTES = 232_448
+ONE_EACH = "qkv_kernel", "xsa_kernel", "xsa_gradient_kernel"  # for each recipe
 
 
 @pytest.fixture(autouse=True)
@@ -60,46 +62,62 @@ def test_the_mlp(dtype, tiling, tokens, width, units, leak):
         return kernel(x, Linear(up), Linear(down), ModelConfig(mlp_leak=leak))
 
     inputs = [torch.randn(shape) for shape in [(2, tokens, width), (units, width), (width, units)]]
-    assert_matches(call, ops.mlp, partial(fused_mlp, tiling), inputs, dtype)
+    assert_matches(call, ops.mlp, partial(fused_mlp, tiling=tiling), inputs, dtype)
 
 
 @FORMATS
 @pytest.mark.parametrize("by_token", [False, True])
 @pytest.mark.parametrize(
     ("time", "heads", "kv_heads", "width", "half"),
-    [(16, 8, 4, 64, 8), (13, 6, 2, 24, 6), (1, 1, 1, 2, 1), (37, 3, 1, 32, 16), (5, 2, 2, 10, 3)],
+    [(16, 4, 2, 64, 8), (13, 6, 2, 16, 2), (1, 1, 1, 16, 1), (47, 3, 1, 32, 16)],
 )
 def test_qk_norm_and_rope(dtype, by_token, time, heads, kv_heads, width, half):
     angles = torch.randn(*[3] * by_token, time, 1, half)
     rope = torch.stack([angles.cos(), angles.sin()]).to(dtype)
 
-    def call(kernel, qkv, gain):
-        return kernel(qkv, rope.to(qkv.dtype), gain)
+    def call(kernel, x, weight, gain):
+        return kernel(x, Linear(weight), rope.to(x.dtype), gain)
 
-    inputs = [torch.randn(3, time, heads + 2 * kv_heads, width), torch.randn(heads)]
+    weight = torch.randn((heads + 2 * kv_heads) * width, heads * width) / 8
+    inputs = [torch.randn(3, time, heads * width), weight, torch.randn(heads)]
     assert_matches(call, ops.qk_norm_rope, fused_qk_norm_rope, inputs, dtype)
 
 
 @FORMATS
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize(
-    ("time", "heads", "kv_heads", "width"), [(16, 8, 4, 64), (13, 6, 2, 24), (1, 1, 1, 3)]
+    ("time", "heads", "kv_heads", "width"), [(16, 4, 2, 64), (47, 6, 3, 16), (1, 2, 1, 16)]
 )
 def test_xsa(dtype, gated, time, heads, kv_heads, width):
-    def call(kernel, y, qkv, gate=None):
-        return kernel(y, qkv[:, :, -kv_heads:], gate)
+    def call(kernel, y, qkv, weight, gate=None):
+        return kernel(y, qkv[:, :, -kv_heads:], gate, Linear(weight))
 
-    shapes = [(3, time, heads, width), (3, time, 3 * kv_heads, width), *[(3, time, heads)] * gated]
-    inputs = [torch.randn(shape) for shape in shapes]
+    shapes = [(3, time, heads, width), (3, time, 3 * kv_heads, width), (heads * width,) * 2]
+    inputs = [torch.randn(shape) for shape in shapes + [(3, time, heads)] * gated]
     assert_matches(call, ops.xsa, fused_xsa, inputs, dtype)
 
 
 def test_zeros_stay_finite():
-    qkv = torch.zeros(1, 2, 4, 8, requires_grad=True)
-    weight = Linear(torch.zeros(16, 16))
-    q, _, _, own = fused_qk_norm_rope(qkv, torch.ones(2, 2, 1, 2), torch.zeros(2))
-    out = FUSED.mlp(fused_xsa(q, own, None).flatten(2), weight, weight, ModelConfig())
-    assert not out.any() and not torch.autograd.grad(out.sum(), qkv)[0].any()
+    x = torch.zeros(1, 2, 32, requires_grad=True)
+    qkv, square = Linear(torch.zeros(64, 32)), Linear(torch.zeros(32, 32))
+    q, _, _, own = fused_qk_norm_rope(x, qkv, torch.ones(2, 2, 1, 2), torch.zeros(2))
+    out = FUSED.mlp(fused_xsa(q, own, None, square), square, square, ModelConfig())
+    assert not out.any() and not torch.autograd.grad(out.sum(), x)[0].any()
+
+
+def test_a_gain_of_zero_has_its_gradient():
+    def call(kernel, x, weight, gain):
+        rope = torch.tensor([0.6, 0.8], dtype=x.dtype).view(2, 1, 1, 1).expand(2, 5, 1, 2)
+        return kernel(x, Linear(weight), rope, gain)
+
+    inputs = [torch.randn(1, 5, 32), torch.randn(64, 32), torch.tensor([0.0, 2.0])]
+    assert_matches(call, ops.qk_norm_rope, fused_qk_norm_rope, inputs, torch.float32)
+
+
+def test_a_wrapped_site_is_called():
+    x, weight, config = torch.randn(1, 3, 16), torch.randn(16, 16), ModelConfig()
+    given = x, Linear(weight), lambda hidden: 2 * hidden, config
+    assert torch.equal(FUSED.mlp(*given), ops.mlp(*given))
 
 
 @pytest.mark.parametrize(("name", "compiled"), [("frontier", True), ("bese", False)])
@@ -129,8 +147,10 @@ def test_every_kernel_builds_for_an_h100_without_spills(tmp_path):
     output = finish(start(script, "frontier", "bese", env=env))
     builds = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
     counts = Counter(build["name"] for build in builds)
-    assert counts == {"mlp_kernel": 8, "rope_kernel": 8, "xsa_kernel": 4}
+    assert counts == {"mlp_kernel": 8, "rope_gradient_kernel": 4} | dict.fromkeys(ONE_EACH, 2)
     for build in builds:
         assert build["arch"] == 90 and build["reported"] and build["spilled"] == 0, build
         assert build["shared"] <= H100_SHARED_BYTES
-        assert build["tensor_cores"] == (build["name"] == "mlp_kernel")
+        assert build["tensor_cores"] == (
+            build["name"] not in ("rope_gradient_kernel", "xsa_kernel")
+        )

@@ -167,9 +167,8 @@ def test_fp16_orthogonalises_a_gradient_that_it_could_not_hold():
 
 def test_fp16_holds_large_and_zero_values_in_xsa():
     heads, v = torch.ones(1, 2, 2, 64).half(), torch.tensor([100.0, 0.0]).half().view(1, 2, 1, 1)
-    assert xsa(heads, v.expand(1, 2, 1, 64), None)[0, :, 0, 0].tolist() == pytest.approx(
-        [0, 1], abs=1e-3
-    )
+    found = xsa(heads, v.expand(1, 2, 1, 64), None, lambda x: x)
+    assert found[0, :, 0].tolist() == pytest.approx([0, 1], abs=1e-3)
 
 
 @pytest.mark.parametrize(("earlier", "now"), [("bf16", "fp16"), ("fp32", "fp32"), ("", "fp16")])
