@@ -186,7 +186,7 @@ def time_recipe(name: str, config: Config, world: World, small: bool) -> None:
         print(f"{name}: {line}")
     for phase, seconds in found.step_seconds.items():
         speed, recurrent = config.train.batch_tokens / seconds, phase == "recurrent"
-        share = speed * token_flops(config.model, recurrent) / job.log.matrix_rate
+        share = speed * token_flops(config.stepped, recurrent) / job.log.matrix_rate
         print(
             f"{name}: step {'after' if recurrent else 'before'} recurrence "
             f"{1000 * seconds:.1f} ms, {speed:,.0f} tokens/s, {share:.0%} of the matrix rate "

@@ -60,7 +60,7 @@ def step(name: str, sets: list[str], threads: int, busy: int, profile: bool) -> 
     config = config_of(name, parse_assignments(sets))
     phase = Phase(0.1, 0.9, Schedule(config.train).recurrence_states()[-1], False)
     batch, rate = batch_of(config, 1000), matrix_rate(CPU)
-    flops = config.train.batch_tokens * token_flops(config.model, phase.recurrent)
+    flops = config.train.batch_tokens * token_flops(config.stepped, phase.recurrent)
     ways = {"uncompiled": False} | ({"compiled": True} if config.train.compile else {})
     trainers = [trainer_of(config, CPU, compiled) for compiled in ways.values()]
     steps = [partial(trainer.step, trainer.passes(batch), phase, 1) for trainer in trainers]

@@ -9,8 +9,9 @@ import json
 import os
 import sys
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
+from numbers import Real
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -18,13 +19,15 @@ from typing import Any
 from bese.errors import BeseError, cause_of, enough_cpu_memory, note
 from bese.files import write_atomic
 from bese.parallel import collect_less
-from model.inference.arguments import AnyPath, as_path, as_seed, as_settings
+from model.inference.arguments import AnyPath, as_documents, as_path, as_seed, as_settings
 from model.settings import Flags
 from model.train.launch import run_relayed, stop_with
 from model.train.result import RunResult
 from model.train.signals import STOP_SIGNALS, on_stop_signals
+from model.train.wish import Wish, parse_size
 
 LINES_OF_A_CRASH = 40
+REQUEST_NAME = "request.json"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +42,11 @@ def fit(
     data: AnyPath | None = None,
     out: AnyPath | None = None,
     *,
+    text: AnyPath | Iterable[AnyPath] = (),
+    minutes: float | None = None,
+    size: str | int | None = None,
+    val: AnyPath | Iterable[AnyPath] = (),
+    field: str | Iterable[str] = (),
     seed: int | None = None,
     settings: Mapping[str, Any] | None = None,
     resume: bool = False,
@@ -47,8 +55,9 @@ def fit(
 ) -> FitResult:
     """Train a model, export it and score the exported file, as `bese-lm train` does.
 
-    The arguments are that command's flags, with the same defaults. `settings` stands for `--set`,
-    as in {"train.iterations": 200}. `verbose` prints the log as it is written.
+    The arguments are that command's flags, with the same defaults. `text` and `val` name files,
+    folders or globs. `settings` stands for `--set`, as in {"train.iterations": 200}. `verbose`
+    prints the log as it is written.
     """
     named = {"config": config, "data": data, "out": out, "init_from": init_from}
     paths = {name: str(as_path(path, name)) for name, path in named.items() if path is not None}
@@ -61,10 +70,28 @@ def fit(
         chosen["data.path"] = paths["data"]
     if init_from is not None:
         chosen["train.init_from"] = paths["init_from"]
-    answer = ask_child(paths | {"settings": chosen, "resume": bool(resume)}, verbose)
+    if not (minutes is None or (isinstance(minutes, Real) and not isinstance(minutes, bool))):
+        raise BeseError(f"minutes is {minutes!r}. Give a number, such as 3.")
+    wish = Wish(
+        as_inputs(text, "text"),
+        as_inputs(val, "val"),
+        [*as_documents(field, "field")],
+        None if minutes is None else float(minutes),
+        None if size is None else parse_size(size),
+    )
+    request = {"settings": chosen, "resume": bool(resume), "wish": asdict(wish)}
+    answer = ask_child(paths | request, verbose)
     if "error" in answer:
         raise BeseError(answer["error"])
     return FitResult(**answer)
+
+
+def as_inputs(given: AnyPath | Iterable[AnyPath], name: str) -> list[str]:
+    several = isinstance(given, Iterable) and not isinstance(given, str | bytes)
+    inputs = [str(as_path(each, name)) for each in (given if several else [given])]  # type: ignore[arg-type,union-attr]
+    if "-" in inputs:
+        raise BeseError(f"{name} is '-', but fit reads no standard input. Name a file.")
+    return inputs
 
 
 def ask_child(request: dict[str, Any], verbose: bool) -> dict[str, Any]:
@@ -79,7 +106,9 @@ def ask_child(request: dict[str, Any], verbose: bool) -> dict[str, Any]:
 
     with TemporaryDirectory() as scratch:
         answer = Path(scratch, "answer.json")
-        status = run_relayed([__file__, json.dumps(request), str(answer), str(os.getpid())], show)
+        # A command line has no room for the names of many files.
+        write_atomic(answer.with_name(REQUEST_NAME), json.dumps(request))
+        status = run_relayed([__file__, str(answer), str(os.getpid())], show)
         if answer.exists():
             return json.loads(answer.read_bytes())
     # A child that heeds signal N exits with 128 + N. One that it kills has the status -N.
@@ -97,13 +126,15 @@ def train_as_asked(request: dict[str, Any]) -> dict[str, Any]:
     name, settings, resume = request.get("config"), request["settings"], request["resume"]
     try:
         with enough_cpu_memory():
-            folder = train_run(name, settings, out, resume, [PrintMonitor()])
+            folder = train_run(
+                name, settings, out, resume, [PrintMonitor()], Wish(**request["wish"])
+            )
         return asdict(folder.saved_result()) | {"folder": str(folder.path)}
     except (BeseError, OSError) as error:
         return {"error": cause_of(error)}
 
 
-def child_main(request: str, answer: str, caller: str) -> None:
+def child_main(answer: str, caller: str) -> None:
     from model.train.log import forgive_lost_output
 
     collect_less()
@@ -111,7 +142,7 @@ def child_main(request: str, answer: str, caller: str) -> None:
     stop_with(int(caller))
     # Outside the training loop, a signal leaves by way of the blocks that clean up.
     with on_stop_signals(lambda number: sys.exit(128 + number)):
-        outcome = train_as_asked(json.loads(request))
+        outcome = train_as_asked(json.loads(Path(answer).with_name(REQUEST_NAME).read_bytes()))
     write_atomic(Path(answer), json.dumps(outcome))
 
 

@@ -1,6 +1,6 @@
 """Every setting of a run. The defaults are the `bese` recipe; configs/bese.toml explains each."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, ClassVar
 
 from bese.errors import BeseError
@@ -83,6 +83,8 @@ class ModelConfig(Section):
     skips: str = "added"
     two_lanes: bool = False
     smear_gate: bool = False
+    attention_span: int = setting(0, 0, 2**20)
+    copy_heads: int = setting(0, 0)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -100,6 +102,8 @@ class ModelConfig(Section):
             f"even, and at most model.width / model.heads ({self.head_width})",
         )
         self.require(self.mlp_width > 0, "mlp_mult", "large enough for one hidden unit")
+        even = self.width % max(1, self.copy_heads) == 0
+        self.require(even, "copy_heads", f"0, or a divisor of model.width ({self.width})")
         few = self.layers + len(self.repeated_layers()) <= 1024  # their weights go with the square
         self.require(few or self.skips != "dense", "skips", "another with over 1024 passes")
 
@@ -126,10 +130,12 @@ class TrainConfig(Section):
     max_seconds: float = setting(600.0, 0)
     batch_tokens: int = setting(786_432, 1, 2**31)
     micro_batch_tokens: int = setting(98_304, 1)
+    window_tokens: int = setting(0, 0)
     row_tokens: int = setting(0, 0)
     shuffle: bool = False
     precision: str = "auto"
     compile: bool = True
+    compile_on_clock: bool = False
     threads: int = setting(0, 0, 4096)
     matrix_lr: float = setting(0.022, 0, 1e35)
     table_lr: float = setting(0.035, 0, 1e35)
@@ -137,6 +143,7 @@ class TrainConfig(Section):
     weight_decay: float = setting(0.095, 0, 100)
     table_decay: float = setting(-1.0, -1, 100)
     scalar_decay: float = setting(-1.0, -1, 100)
+    dropout: float = setting(0.0, 0, 0.9)
     last_decay_share: float = setting(1.0, 0, 1)
     momentum_start: float = setting(0.92, 0, 1)
     momentum: float = setting(0.99, 0, 1)
@@ -253,13 +260,19 @@ class Config:
     eval: EvalConfig = field(default_factory=EvalConfig)
 
     def __post_init__(self) -> None:
-        length = f"model.seq_len ({self.model.seq_len})"
-        self.train.require(
-            self.train.batch_tokens % self.model.seq_len == 0,
-            "batch_tokens",
-            f"a multiple of {length}",
+        length, window = self.model.seq_len, self.stepped.seq_len
+        name = "model.seq_len" if window == length else "train.window_tokens"
+        whole = self.train.batch_tokens % window == 0
+        self.train.require(whole, "batch_tokens", f"a multiple of {name} ({window})")
+        self.eval.require(self.eval.stride <= length, "stride", f"at most model.seq_len ({length})")
+
+    @property
+    def stepped(self) -> ModelConfig:
+        """The network as a training step runs it, which may be on shorter windows."""
+        window = min(self.train.window_tokens, self.train.batch_tokens)
+        return (
+            replace(self.model, seq_len=window) if 0 < window < self.model.seq_len else self.model
         )
-        self.eval.require(self.eval.stride <= self.model.seq_len, "stride", f"at most {length}")
 
     @property
     def segmented(self) -> bool:
@@ -270,7 +283,7 @@ class Config:
     @property
     def row_windows(self) -> int:
         """Windows in a row of consecutive tokens: the most allowed that divide the batch."""
-        window = self.model.seq_len
+        window = self.stepped.seq_len
         windows = self.train.batch_tokens // window
         most = min(windows, self.train.row_tokens // window) if self.model.documents_apart else 1
         return next(count for count in range(max(1, most), 0, -1) if windows % count == 0)

@@ -12,7 +12,7 @@ from model.settings import BASE, Settings, default_settings, override, parse_con
 # A wheel carries the configs inside the package. A checkout keeps them beside it.
 PACKAGED = Path(__file__).parent / "configs"
 CONFIG_FOLDER = PACKAGED if PACKAGED.is_dir() else Path(__file__).parents[1] / "configs"
-FORMULA = re.compile(r"(layers|width|heads|kv_heads)(?: *([*/]) *(\d{1,9}(?:\.\d+)?))?")
+FORMULA = re.compile(r"(layers|width|heads|kv_heads|seq_len)(?: *([*/]) *(\d{1,9}(?:\.\d+)?))?")
 
 
 def find_config(name: str | None, settings: Settings) -> Path:
@@ -42,11 +42,11 @@ def read_config(path: Path, builders: tuple[Path, ...] = ()) -> Settings:
     return read_config(base, (*builders, path.resolve())) | settings
 
 
-def load_config(path: Path, asked: Settings) -> Config:
-    """Formulas are worked out last, so that they follow what is `asked`."""
-    settings = read_config(path)
+def load_config(path: Path, asked: Settings, added: Settings | None = None) -> Config:
+    """`added` is as if the file had it. Formulas come last, so that they follow what is `asked`."""
+    settings = read_config(path) | (added or {})
     known = default_settings() | settings | asked
-    counts = [k for k, v in default_settings().items() if k.startswith("model.") and type(v) is int]
+    counts = [k for k, v in default_settings().items() if type(v) is int]
     for key in 2 * [key for key in counts if key not in asked]:  # one may rest on a later one
         if formula := FORMULA.fullmatch(str(known[key])):
             name, operator, number = formula.groups()
@@ -57,7 +57,7 @@ def load_config(path: Path, asked: Settings) -> Config:
 
 def derive(whole: int, operator: str | None, number: str | None) -> int:
     """`x * share` is rounded. `x / size` counts equal parts of x, each of about that size."""
-    if not 0 < whole <= 2**16:
+    if not 0 < whole <= 2**20:
         return whole  # which Config refuses
     factor = float(number or 1)
     if operator != "/":

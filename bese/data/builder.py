@@ -12,7 +12,7 @@ from abc import ABC, abstractmethod
 from base64 import b64encode
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -189,7 +189,13 @@ class ShardBuilder:
         if self.space.has_progress() and path.exists():
             return loads(path.read_bytes())
         self.show("learning", None, f"{wish.kind}, {wish.vocab_size:,} tokens")
-        tokenizer = learn(islice(self._learnable(), wish.documents), wish.kind, wish.vocab_size)
+        texts = filter(None, islice(self._learnable(), wish.documents))
+        if (first := next(texts, None)) is None:
+            raise BeseError(
+                f"no text is left to learn a tokenizer from ({self.corpus.description}). The leak "
+                "check leaves out all that validation has; train on other text."
+            )
+        tokenizer = learn(chain([first], texts), wish.kind, wish.vocab_size)
         path.write_bytes(tokenizer.to_bytes())
         return tokenizer
 

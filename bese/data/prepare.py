@@ -83,8 +83,8 @@ class FileCorpus(Corpus):
         self._read = 0
         self._copy: Path | None = None
         self.has_training = bool(train)
-        self.description = f"train: {_names(train) or 'none'}; val: " + (
-            _names(val) or f"{100 * val_share:g}% of its bytes"
+        self.description = f"train: {file_names(train) or 'none'}; val: " + (
+            file_names(val) or f"{100 * val_share:g}% of its bytes"
         )
         files = file_identity([*train, *val])
         self.identity = files and [files, len(train), field and as_fields(field), self._share]
@@ -128,7 +128,7 @@ class FileCorpus(Corpus):
         return min(1, self._read / self._size) if self._size else None
 
 
-def _names(files: Sequence[Path]) -> str:
+def file_names(files: Sequence[Path]) -> str:
     names = [display_name(Path(path.name)) for path in files[:3]]
     return ", ".join(names) + (f" and {len(files) - 3:,} more" if len(files) > 3 else "")
 

@@ -4,6 +4,7 @@ from bese.cli.shared import make_app, run_app, version_option
 from model.cli import describing, experiments, leaderboard, rehearsing, submitting, training, using
 from model.cli.convert import convert
 from model.cli.options import with_training_flags
+from model.settings import FlagParser
 
 
 def main() -> None:
@@ -13,7 +14,9 @@ def main() -> None:
     app.command(**with_training_flags())(rehearsing.rehearse)
     of_one_run = "--seed", "--out", "--resume"
     app.command(**with_training_flags(*of_one_run))(experiments.sweep)
-    app.command(**with_training_flags(*of_one_run, "--init-from"))(submitting.estimate)
+    app.command(**with_training_flags(*of_one_run, "--init-from", parser=FlagParser))(
+        submitting.estimate
+    )
     app.command("eval")(using.evaluate)
     for command in (
         *(experiments.export, experiments.compare, experiments.plot),

@@ -11,8 +11,9 @@ from bese.cli.shared import AsJson
 from bese.console import printable
 from bese.errors import BeseError
 from model.cli.options import Assignments, Ranks, Wandb
-from model.settings import note_unread_variables, parse_assignments, parse_flags
+from model.settings import note_unread_variables, parse_assignments
 from model.train.clone import warn_if_clone_differs
+from model.train.wish import parse_wish
 
 
 def sweep(
@@ -40,23 +41,29 @@ def sweep(
 ) -> None:
     """Train each seed that is not finished yet, and print and save their table."""
     from model.experiments.scheduler import Scheduler
-    from model.experiments.sweep import Sweep, parse_seeds, plan_grid
+    from model.experiments.sweep import Sweep, parse_seeds, plan_grid, planned_config
     from model.train.launch import count_ranks
     from model.train.log import forgive_lost_output
 
     forgive_lost_output()
     warn_if_clone_differs()
-    flags = parse_flags(context.args)
+    flags, wish = parse_wish(context.args)
     if flags.seed is not None:
         raise BeseError("--seed: a sweep has several. Name them with --seeds.")
     config, paths = flags.config, {"data.path": flags.data, "train.init_from": flags.init_from}
     sets = [*flags.assignments, *(f"{key}={path}" for key, path in paths.items() if path)]
-    if vary:
-        sweeps = plan_grid(out, config, sets, vary, bool(stop_on_cap))
-    else:
-        sweeps, jobs = [Sweep(out, config, sets, stop_on_cap)], jobs or 1
-    scheduler = Scheduler(sweeps, parse_seeds(seeds), lambda x: print(printable(x), flush=True))
-    scheduler.run(count_ranks(nproc_per_node), jobs, wandb)
+    wanted, ranks = parse_seeds(seeds), count_ranks(nproc_per_node)
+
+    def say(line: str) -> None:
+        print(printable(line), flush=True)
+
+    with planned_config(out, config, sets, wish, ranks / (jobs or 1), say) as (config, sets):
+        if vary:
+            sweeps = plan_grid(out, config, sets, vary, bool(stop_on_cap))
+        else:
+            sweeps, jobs = [Sweep(out, config, sets, stop_on_cap)], jobs or 1
+        scheduler = Scheduler(sweeps, wanted, say)
+        scheduler.run(ranks, jobs, wandb)
     if table := scheduler.save_tables(out):
         print("\n" + table, end="")
     for failure in scheduler.failures.values():

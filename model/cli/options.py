@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from model.settings import FlagParser
+from model.train.wish import WishParser
 
 DataFolder = Annotated[
     Path | None,
@@ -23,9 +24,9 @@ Ranks = Annotated[
 StatusFile = Annotated[Path | None, Option(hidden=True)]  # see model.train.launch
 
 
-def with_training_flags(*unlisted: str) -> dict[str, Any]:
-    """For a command that hands the flags which typer does not know to `parse_flags`."""
-    listing = FlagParser(*unlisted, add_help=False, usage=SUPPRESS).format_help()
+def with_training_flags(*unlisted: str, parser: type[FlagParser] = WishParser) -> dict[str, Any]:
+    """For a command that hands the flags which typer does not know to a `parser`."""
+    listing = parser(*unlisted, add_help=False, usage=SUPPRESS).format_help()
     return {
         "context_settings": {"allow_extra_args": True, "ignore_unknown_options": True},
         "epilog": f"\b\n{listing}",  # \b keeps its lines as they are

@@ -3,8 +3,6 @@
 import json
 import sys
 from dataclasses import asdict
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Context, Exit, Option
@@ -12,8 +10,8 @@ from typer import Context, Exit, Option
 from bese.cli.shared import AsJson
 from bese.console import printable
 from model.cli.options import Ranks, StatusFile
-from model.settings import parse_flags
 from model.train.clone import warn_if_clone_differs
+from model.train.wish import parse_wish
 
 if TYPE_CHECKING:
     from model.train.dry_run import Prediction
@@ -47,21 +45,17 @@ def rehearse(
     from model.train.dry_run import DryRun
     from model.train.launch import count_ranks, hand_back, verdict_on_ranks
     from model.train.log import PrintMonitor
-    from model.train.start import open_job
-    from model.world import join_world
+    from model.train.start import opened_job
 
     warn_if_clone_differs()
-    flags = parse_flags(context.args)
+    flags, wish = parse_wish(context.args)
     settings = flags.settings()
     ranks = count_ranks(nproc_per_node)
     if ranks > 1:
         raise Exit(verdict_on_ranks("rehearse", context.args + ["--json"] * as_json, ranks))
-    with join_world() as world, TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        monitors = [PrintMonitor(sys.stderr)]
-        job = open_job(
-            flags.config, settings, flags.out, flags.resume, world, monitors, Path(scratch)
-        )
-        found = DryRun(job).predict(flags.resume)
+    asked = flags.config, settings, flags.out, flags.resume
+    with opened_job(*asked, [PrintMonitor(sys.stderr)], wish, dry=True) as job:
+        found, world = DryRun(job).predict(flags.resume), job.world
         if world.rank == 0:
             report = {"passed": not found.faults} | asdict(found)
             print(json.dumps(report) if as_json else describe(found), flush=True)

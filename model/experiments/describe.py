@@ -142,6 +142,6 @@ def estimate_run(config: Config, tokenizer: bytes) -> Facts:
         "bits_per_weight": round(plan.bits, 2),
         "fits": plan.step < COARSEST_STEP,
         "tokens_per_step": config.train.batch_tokens,
-        "flops_per_step": config.train.batch_tokens * token_flops(config.model, False),
-        "flops_per_recurrent_step": config.train.batch_tokens * token_flops(config.model, True),
+        "flops_per_step": config.train.batch_tokens * token_flops(config.stepped, False),
+        "flops_per_recurrent_step": config.train.batch_tokens * token_flops(config.stepped, True),
     }

@@ -165,13 +165,13 @@ class ExportPlan:
     def located(self, saved: Config, settings: Settings, data: Path | None) -> Config:
         """With the shards that are named, or else those of the run."""
         demo = self.source.path / "data"  # the demo's text differs between Pythons
-        if not data and saved.data.path and not Path(saved.data.path).is_dir():
+        if not data and (own := self.source.shards()) and not Path(own).is_dir():
             raise BeseError(
                 f"{self.source.path} was trained on {saved.data.path}, which is not there. "
                 "Name its shards with --data."
             )
         self.is_demo = not (data or saved.data.path)
-        place = data or (demo if self.is_demo and demo.is_dir() else saved.data.path)
+        place = data or (demo if self.is_demo and demo.is_dir() else own)
         known = saved.data.tokenizer if Path(saved.data.tokenizer).is_file() else ""
         where = {"data.path": str(place), "data.tokenizer": os.getenv("TOKENIZER_PATH") or known}
         return apply_settings(saved, settings | where)

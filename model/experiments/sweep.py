@@ -5,18 +5,20 @@ of other runs. scheduler.py then gets the seeds finished.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from urllib.parse import quote
 
 from bese.errors import BeseError
+from bese.files import provisional_folder
 from model.config import MAX_SECONDS
 from model.experiments.describe import estimate_run
-from model.experiments.runs import find_run_folders, folders_in
+from model.experiments.runs import find_run_folders, folders_in, runs_by_depth
 from model.experiments.tracks import is_eight_h100s
-from model.recipes import find_config
+from model.recipes import find_config, read_config
 from model.settings import (
     Flags,
     apply_settings,
@@ -28,10 +30,19 @@ from model.settings import (
 from model.train.folder import RunFolder
 from model.train.init_from import require_start
 from model.train.launch import under_torchrun
+from model.train.own_text import PLAN_NAME
+from model.train.planning import (
+    Planner,
+    measure_budget,
+    needs_plan,
+    require_same_text,
+    without_tokenizer,
+)
 from model.train.result import Cap, broken_caps
 from model.train.script import OF_ONE_RUN, readable_script, script_with
 from model.train.setup import require_coder
 from model.train.start import asked_config, inherits, open_run_data, require_memory
+from model.train.wish import Wish
 from model.world import World
 
 MOST_POINTS = 1000  # of a grid
@@ -46,6 +57,46 @@ def parse_seeds(text: str) -> list[int]:
     if not seeds or len(set(seeds)) < len(seeds):
         raise BeseError(f"--seeds {text}: give different whole numbers, such as 1337,42,314.")
     return seeds
+
+
+@contextmanager
+def planned_config(
+    out: Path,
+    name: str | None,
+    sets: list[str],
+    wish: Wish,
+    share: float,
+    say: Callable[[str], None],
+) -> Iterator[tuple[str | None, list[str]]]:
+    """The values of --config and --set for all runs. A plan is made once, and kept in `out`.
+
+    `share` is a run's ranks, over the runs that go at once.
+    """
+    asked, path, world = Flags(assignments=sets).settings(), out / PLAN_NAME, World()
+
+    def begun() -> bool:
+        return any(runs_by_depth(out))
+
+    if not needs_plan(wish, name, asked) or (begun() and not (wish or path.exists())):
+        yield name, sets
+        return
+    with ExitStack() as held, TemporaryDirectory() as scratch:
+        if begun() and not path.exists():
+            raise BeseError(f"{out} holds runs that had no plan. Choose another --out.")
+        if begun():
+            shards = str(read_config(path).get("data.path", ""))
+            require_same_text(wish, shards, Path(scratch), out)
+            sets = [*(f"{key}={value}" for key, value in wish.limits().items()), *sets]
+        else:
+            held.enter_context(provisional_folder(out))
+            held.callback(lambda: begun() or path.unlink(missing_ok=True))
+            # Runs on GPUs each have their own. Those on a CPU share the threads that we have.
+            budget = measure_budget(wish, asked, world, (max if world.on_gpu else min)(1, share))
+            planner = Planner(wish, name, asked, budget, out, Path(scratch), held, begun)
+            for line in planner.write_config(path):
+                say(line)
+        spent = asked.keys() - without_tokenizer(asked).keys()
+        yield str(path), [each for each in sets if each.partition("=")[0].strip() not in spent]
 
 
 class Sweep:

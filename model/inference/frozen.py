@@ -15,7 +15,7 @@ from torch import Tensor
 from model.eval.predictor import Predictor
 from model.eval.reader import Reader
 from model.inference.text import shared_length
-from model.nn.context import Context
+from model.nn.context import Context, within
 from model.nn.ops import Kernels, Site, sdpa_attention
 
 SHORT_PROMPT = 16  # chunks. LoRA learns from so many just as it does in scoring.
@@ -51,7 +51,7 @@ class StaticCache(Context):
 
     def begin(self, tokens: Tensor) -> slice | Tensor:
         self.calls = 0
-        self.mask: Tensor | None = None  # (rows, 1, time, keys), which all layers share
+        self.masks: dict[int, Tensor] = {}  # (rows, 1, time, keys) by span. Layers share them.
         return self.place[1]
 
     def store(self, x: Tensor, margin: int = 0, fill: int = 0) -> Tensor:
@@ -64,15 +64,16 @@ class StaticCache(Context):
         (buffer[:, margin:] if margin else buffer)[self.place] = x
         return buffer
 
-    def attend(self, kernels: Kernels, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def attend(self, kernels: Kernels, q: Tensor, k: Tensor, v: Tensor, span: int = 0) -> Tensor:
         keys, values = (self.store(each)[self.chosen, : self.keys] for each in (k, v))
         if q.shape[1] == self.keys:  # nothing came before
-            return kernels.attention(q, k, v)
-        if self.mask is None:
+            return super().attend(kernels, q, k, v, span)
+        if span not in self.masks:
             places, own = torch.arange(self.keys, device=q.device), self.place[1]
             own = places[None, own] if isinstance(own, slice) else own
-            self.mask = torch.where(places <= own[:, None, :, None], 0.0, -torch.inf).to(q.dtype)
-        return sdpa_attention(q, keys, values, self.mask)
+            visible = within(own[:, None, :, None] - places, span)
+            self.masks[span] = torch.where(visible, 0.0, -torch.inf).to(q.dtype)
+        return sdpa_attention(q, keys, values, self.masks[span])
 
     def before(self, x: Tensor, count: int = 1, fill: int = 0) -> list[Tensor]:
         buffer = self.store(x, count, fill)

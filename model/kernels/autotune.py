@@ -23,7 +23,7 @@ from model.config import Config
 from model.kernels.attention import FLASH_SEGMENTS, FLEX_SEGMENTS, flash_attention
 from model.kernels.choose import AMPERE, HOPPER, capability, plain_kernels
 from model.kernels.compiler import compile_graph, reason_of
-from model.kernels.cpu import TILED_SEGMENTS, cpu_exp, cpu_soft_cap, tiled_attention
+from model.kernels.cpu import TILED_SEGMENTS, cpu_exp, cpu_soft_cap, paired_tiles, tiled_attention
 from model.kernels.fused_heads import fused_qk_norm_rope, fused_xsa
 from model.kernels.fused_mlp import TILINGS, fused_mlp
 from model.nn import build_network
@@ -68,8 +68,8 @@ def select_kernels(
 def select_for_cpu(config: Config, plain: Kernels) -> Selection:
     """It checks a whole network's logits, and so also sees an edit to how a kernel is called."""
     fast = replace(plain, attention=tiled_attention, segment_attention=TILED_SEGMENTS)
-    fast = replace(fast, soft_cap=cpu_soft_cap, exp=cpu_exp)
-    network, model = random_network(build_network, config.model, Kernels()), config.model
+    fast = replace(fast, tile_attention=paired_tiles, soft_cap=cpu_soft_cap, exp=cpu_exp)
+    network, model = random_network(build_network, config.model, Kernels()), config.stepped
     tokens = torch.arange(model.seq_len)[None] ** 2 % model.vocab_size
     positions = segment_positions(tokens == model.bos_id)
 
@@ -178,7 +178,7 @@ class Workloads:
     def __init__(
         self, config: Config, world: World, dtype: torch.dtype, shape: tuple[int, int]
     ) -> None:
-        self.config, self.model, self.world = config, config.model, world
+        self.config, self.model, self.world = config, config.stepped, world
         self.dtype, self.shape = dtype, shape
         self.random = torch.Generator(world.device).manual_seed(0)
 

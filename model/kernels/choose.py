@@ -76,7 +76,8 @@ def plain_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
         torch.backends.cuda.enable_cudnn_sdp(False)  # so that SDPA takes its flash kernel
     elif dtype == torch.float16:
         masked = MASKED_SEGMENTS._replace(attend=through_fp32(masked_attention))
-        return Kernels(dtype, through_fp32(sdpa_attention), masked, linear=through_fp32(F.linear))
+        attention = through_fp32(sdpa_attention), masked, masked.attend
+        return Kernels(dtype, *attention, linear=through_fp32(F.linear))
     narrow = device.type == "cpu" and dtype == torch.float32 and mkl_is_narrow()
     return Kernels(dtype, linear=onednn_linear if narrow else F.linear)
 

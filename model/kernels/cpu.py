@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from model.nn.ops import SegmentKernel, Send, sdpa_attention
 
@@ -149,6 +150,21 @@ def tiled_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     if time > 2 * SHORT and q.dtype == torch.float32:  # here alone, SDPA is the faster
         return sdpa_attention(q, k, v)
     return attend_visible(Visible(torch.zeros(1, time), CAUSAL if time <= SHORT else None), q, k, v)
+
+
+def paired_tiles(layout: tuple[Tensor, bool], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """For `local_attention`, whose tiles all have one shape, and so make one batch."""
+    (tiles, span, kv_heads, width), positions = k.shape, layout[0]
+    queries = q.unflatten(2, (kv_heads, -1)).transpose(1, 2).flatten(2, 3)
+    keys, values = (
+        torch.cat([F.pad(x[:-1], (0, 0, 0, 0, 0, 0, 1, 0)), x], 1).transpose(1, 2)
+        for x in (k * width**-0.5, v)
+    )
+    starts = (torch.arange(2 * span) - F.pad(positions, (span, 0))).float()
+    bias = key_bias(starts, slice(span, 2 * span), slice(0, 2 * span))
+    probs = ((queries @ keys.mT).unflatten(2, (span, -1)) + bias).softmax(-1).to(q.dtype)
+    heads = (probs.flatten(2, 3) @ values).view(tiles, kv_heads, span, -1, width)
+    return heads.transpose(1, 2).reshape(q.shape)
 
 
 # Compiled code calls a library for each vector's tanh and exp. These are inlined instead, which

@@ -15,10 +15,11 @@ def build_network(config: ModelConfig, kernels: Kernels) -> GPT:
 def token_flops(config: ModelConfig, recurrent: bool) -> int:
     """Of the matrix products in a forward and backward pass: 6 for each multiply-add.
 
-    Attention counts as causal over the whole window, also with document masking.
+    Attention counts as causal over the whole window or span, also with document masking.
     """
     passes = config.layers + recurrent * len(config.repeated_layers())
-    total = passes * config.seq_len * config.width
+    keys = min(config.seq_len, 2 * config.attention_span or config.seq_len)  # twice the mean
+    total = (passes * keys + bool(config.copy_heads) * config.seq_len) * config.width
     for name, weight in declarations(build_network, config).items():
         if weight.product(name) or weight.role is Role.PROJECTION:
             by_layer = len(weight.shape) == 3

@@ -9,7 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from model.nn.ops import Kernels, SegmentKernel, Send
+from model.nn.ops import Kernels, SegmentKernel, Send, local_attention
+
+
+def within(back: Tensor, span: int) -> Tensor:
+    """Whether a query sees a key that lies `back` positions before it."""
+    return (back >= 0) & (back < span) if span else back >= 0
 
 
 class Context:
@@ -19,8 +24,14 @@ class Context:
         """Starts a forward pass. Returns the tokens' positions, as an index into a table."""
         return slice(tokens.shape[1])
 
-    def attend(self, kernels: Kernels, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """Causal attention. q and the result are (batch, time, heads, head_width)."""
+    def attend(self, kernels: Kernels, q: Tensor, k: Tensor, v: Tensor, span: int = 0) -> Tensor:
+        """Causal attention, to the last `span` tokens unless that is 0.
+
+        q and the result are (batch, time, heads, head_width).
+        """
+        if 0 < span < q.shape[1]:
+            positions = torch.arange(q.shape[1], device=q.device).expand(q.shape[:2])
+            return local_attention(kernels, span, positions, q, k, v)
         return kernels.attention(q, k, v)
 
     def before(self, x: Tensor, count: int = 1, fill: int = 0) -> list[Tensor]:
@@ -56,7 +67,9 @@ class Segments(Context):
     def begin(self, tokens: Tensor) -> Tensor:
         return self.positions
 
-    def attend(self, kernels: Kernels, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def attend(self, kernels: Kernels, q: Tensor, k: Tensor, v: Tensor, span: int = 0) -> Tensor:
+        if 0 < span < q.shape[1]:
+            return local_attention(kernels, span, self.positions, q, k, v)
         return kernels.segment_attention.attend(self.layout, q, k, v)
 
     def before(self, x: Tensor, count: int = 1, fill: int = 0) -> list[Tensor]:
@@ -131,17 +144,19 @@ class Cache(Context):
         self.histories[slot] = whole.detach()
         return whole
 
-    def attend(self, kernels: Kernels, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def attend(self, kernels: Kernels, q: Tensor, k: Tensor, v: Tensor, span: int = 0) -> Tensor:
         keys, values = (self.extend(each).transpose(1, 2) for each in (k, v))
         if self.seen == 0:
-            return kernels.attention(q, k, v)
-        # The query heads that share a key head pose as its time steps, so no key is copied.
+            return super().attend(kernels, q, k, v, span)
         time, kv_heads = k.shape[1:3]
+        if span:
+            keys, values = (each[:, :, 1 - span - time :] for each in (keys, values))
+        # The query heads that share a key head pose as its time steps, so no key is copied.
         grouped = q.unflatten(2, (kv_heads, -1)).permute(0, 2, 3, 1, 4)  # (b, kv, group, time, w)
         mask = None  # a single new token sees every key
         if time > 1:
             places = torch.arange(keys.shape[2], device=q.device)
-            mask = (places <= places[-time:, None]).repeat(grouped.shape[2], 1)
+            mask = within(places[-time:, None] - places, span).repeat(grouped.shape[2], 1)
         heads = F.scaled_dot_product_attention(grouped.flatten(2, 3), keys, values, mask)
         return heads.unflatten(2, (-1, time)).permute(0, 3, 1, 2, 4).reshape(q.shape)
 

@@ -100,7 +100,9 @@ class DenseGPT(GPT):
                 lanes = self.two_lane_block(lanes[0], [lanes[0], lanes[-1]], layer, shared)
             states[place] = lanes[0]
             lanes[0], *for_values = self.skips(states, place)
-        return merged(lanes)
+            if self.copy_head and place == self.copy_head.place:
+                lanes[0], found = self.copy_head(lanes[0], tokens, usual)
+        return self.copy_head.finish(merged(lanes), found) if self.copy_head else merged(lanes)
 
     def with_values_of(self, other: Tensor, qkv: Site, x: Tensor) -> Tensor:
         """The queries and keys of x, and the values of `other`."""

@@ -122,7 +122,7 @@ class Attention(nn.Module):
         if token_values is not None and layer >= self.first_value_layer:
             scale = self.value_layer_scale[layer - self.first_value_layer].to(x.dtype)
             v = own_v = v + scale * token_values.view_as(v)
-        heads, gate = context.attend(kernels, q, k, v), None
+        heads, gate = context.attend(kernels, q, k, v, config.attention_span), None
         if config.head_gate:
             openness = F.linear(x[..., :GATE_INPUTS], self.head_gate[layer].to(x.dtype))
             gate = torch.sigmoid(0.5 * openness)  # (batch, time, heads)
@@ -149,6 +149,41 @@ class MLP(nn.Module):
     def forward(self, x: Tensor, layer: int, shared: Shared) -> Tensor:
         up, down = shared.sites["w_up", layer], shared.sites["w_down", layer]
         return shared.kernels.mlp(x, up, down, self.config)
+
+
+class CopyHead(nn.Module):
+    """An induction head (Olsson et al., 2022, arXiv:2209.11895) that is wired in from the start.
+
+    A position's key is the query of the position before it, and its value is its token's vector.
+    So each query finds the tokens that followed states like its own. A network takes many tokens
+    to find this circuit by itself, and a small one never does.
+    """
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.heads, width = config.copy_heads, config.width
+        self.place = (config.layers - 1) // 2  # of the pass that it follows
+        self.w_match = matrix(width, width, part="attention")
+        self.match_gain = scalars(self.heads, 1, start=1.0)
+        # What it finds is added twice: there, and before the head.
+        self.copy_scale = scalars(2, width, start=torch.tensor([[0.8], [0.1]]))
+        self.copy_gate = scalars(2, width, start=0.0)
+
+    def forward(self, x: Tensor, tokens: Tensor, shared: Shared) -> tuple[Tensor, Tensor]:
+        """x with what it finds, and that alone."""
+        sites, context, normed = shared.sites, shared.context, rms_norm(x)
+        q = rms_norm(sites["w_match", 0](normed).unflatten(2, (self.heads, -1)))
+        k, v = context.before(q)[0], rms_norm(sites["embed", 0](tokens)).to(x.dtype).view_as(q)
+        found = context.attend(shared.kernels, q * self.match_gain.to(x.dtype), k, v).flatten(2)
+        return x + self.gated(found, normed, 0), found
+
+    def finish(self, x: Tensor, found: Tensor) -> Tensor:
+        normed = rms_norm(x)
+        return normed + self.gated(found, normed, 1)
+
+    def gated(self, found: Tensor, normed: Tensor, use: int) -> Tensor:
+        gate, scale = (each[use].to(found.dtype) for each in (self.copy_gate, self.copy_scale))
+        return 2 * torch.sigmoid(0.2 * (normed * gate).sum(-1, keepdim=True)) * (scale * found)
 
 
 class Block(nn.Module):
@@ -180,6 +215,7 @@ class GPT(Network):
         self.embedding = Embedding(config)
         self.block = Block(config)
         self.skips = self.make_skips()
+        self.copy_head = CopyHead(config) if config.copy_heads else None
         self.first_two_lanes = self.block.first_parallel if config.two_lanes else config.layers
         if self.first_two_lanes < config.layers:
             shares = torch.tensor([1.1, 1.0, 1.0])  # of the lane itself, attention and the MLP
@@ -212,7 +248,9 @@ class GPT(Network):
                 lanes = self.two_lane_block(x, lanes, visit.layer, shared)
             if visit.saved:
                 saved.append(lanes[0])
-        return merged(lanes)
+            if self.copy_head and visit.place == self.copy_head.place:
+                lanes[0], found = self.copy_head(lanes[0], tokens, shared)
+        return self.copy_head.finish(merged(lanes), found) if self.copy_head else merged(lanes)
 
     def two_lane_block(
         self, x: Tensor, lanes: list[Tensor], layer: int, shared: Shared

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from model.nn.context import Context
+from model.nn.context import Context, within
 from model.nn.ops import Kernels, sdpa_attention
 
 
@@ -24,20 +24,20 @@ class History(Context):
     def begin(self, tokens: Tensor) -> slice | Tensor:
         seen = self.past[0].shape[2] if self.past else 0
         places = torch.arange(seen + tokens.shape[1], device=tokens.device)
-        self.visible = places <= places[seen:, None]  # (time, length)
+        self.back = places[seen:, None] - places  # (time, length)
         return slice(seen, seen + tokens.shape[1])
 
     def extend(self, x: Tensor) -> Tensor:
         self.present.append(torch.cat([self.past[len(self.present)], x], 2) if self.past else x)
         return self.present[-1]
 
-    def attend(self, kernels: Kernels, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def attend(self, kernels: Kernels, q: Tensor, k: Tensor, v: Tensor, span: int = 0) -> Tensor:
         keys, values = (self.extend(each.transpose(1, 2))[:, :, None] for each in (k, v))
         # The query heads that share a key head get an axis, along which the keys are broadcast.
         # Written out, this exports as fewer operations than scaled_dot_product_attention.
         grouped = q.unflatten(2, (k.shape[2], -1)).permute(0, 2, 3, 1, 4)  # (b, kv, group, time, w)
         scores = (grouped * q.shape[3] ** -0.5) @ keys.transpose(3, 4)
-        heads = torch.where(self.visible, scores, -torch.inf).softmax(4) @ values
+        heads = torch.where(within(self.back, span), scores, -torch.inf).softmax(4) @ values
         return heads.permute(0, 3, 1, 2, 4).flatten(2, 3)
 
     def before(self, x: Tensor, count: int = 1, fill: int = 0) -> list[Tensor]:
@@ -46,7 +46,7 @@ class History(Context):
 
     def shifted(self, whole: Tensor, back: int, fill: int) -> Tensor:
         """Of (batch, length, width), the columns that lie `back` before the new tokens."""
-        time = self.visible.shape[0]
+        time = self.back.shape[0]
         return F.pad(whole, (0, 0, back, 0), value=fill)[:, -time - back : -back]
 
 
@@ -67,14 +67,14 @@ class PaddedHistory(History):
         self.columns = (~real).int().argsort(dim=1, stable=True)  # by rank
         self.ranks, self.places = ranks[:, -time:], self.positions[:, -time:]
         back = self.ranks[..., None] - ranks[:, None]
-        visible = real[:, None] & (back >= 0) & (back <= self.places[..., None])
+        back = back.where(real[:, None] & (back <= self.places[..., None]), -1)
         # What padding sees does not matter, but a softmax needs something.
-        self.visible = (visible | (self.places < 0)[..., None])[:, None]  # (batch, 1, time, length)
+        self.back = back.masked_fill(self.places[..., None] < 0, 0)  # (batch, time, length)
         return self.places.clamp(min=0)
 
-    def attend(self, kernels: Kernels, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def attend(self, kernels: Kernels, q: Tensor, k: Tensor, v: Tensor, span: int = 0) -> Tensor:
         keys, values = (self.extend(each.transpose(1, 2)).transpose(1, 2) for each in (k, v))
-        return sdpa_attention(q, keys, values, self.visible)
+        return sdpa_attention(q, keys, values, within(self.back, span)[:, None])
 
     def shifted(self, whole: Tensor, back: int, fill: int) -> Tensor:
         columns = self.columns.gather(1, (self.ranks - back).clamp(min=0))

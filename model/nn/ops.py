@@ -104,6 +104,21 @@ def masked_attention(layout: tuple[Tensor, bool], q: Tensor, k: Tensor, v: Tenso
 MASKED_SEGMENTS = SegmentKernel(positions_only, masked_attention)
 
 
+def local_attention(kernels: "Kernels", span: int, positions: Tensor, *qkv: Tensor) -> Tensor:
+    """Sliding-window attention (Beltagy et al., 2020): a query sees only the last `span` keys.
+
+    The rows are laid end to end and cut into tiles of `span`, which each meet the tile before.
+    """
+    shape, tokens = qkv[0].shape, positions.numel()
+
+    def tiles(x: Tensor) -> Tensor:
+        padding = (0, 0) * (x.dim() - 2) + (0, -tokens % span)
+        return F.pad(x.flatten(0, 1), padding).unflatten(0, (-1, span))
+
+    heads = kernels.tile_attention((tiles(positions.clamp(max=span - 1)), True), *map(tiles, qkv))
+    return heads.flatten(0, 1)[:tokens].view(shape)
+
+
 def xsa(heads: Tensor, v: Tensor, gate: Tensor | None, out: Site) -> Tensor:
     """Exclusive self-attention (Zhai, 2026, arXiv:2603.09078), a gate, and the product `out`.
 
@@ -143,6 +158,7 @@ class Kernels:
     dtype: torch.dtype = torch.float32  # of activations and products
     attention: Callable[[Tensor, Tensor, Tensor], Tensor] = sdpa_attention
     segment_attention: SegmentKernel = MASKED_SEGMENTS
+    tile_attention: Callable[..., Tensor] = masked_attention  # within `local_attention`
     qk_norm_rope: Callable[..., tuple[Tensor, ...]] = qk_norm_rope
     xsa: Callable[..., Tensor] = xsa
     mlp: Callable[..., Tensor] = mlp

@@ -59,7 +59,8 @@ def window_logits(architecture: Architecture, config: ModelConfig) -> Tensor:
 
     try:
         # A low gain spreads attention widely, so that every key counts.
-        narrow = replace(config, width=16, heads=2, kv_heads=1, rope_dims=4, q_gain=0.5)
+        heads = {"heads": 2, "kv_heads": 1, "copy_heads": min(1, config.copy_heads)}
+        narrow = replace(config, width=16, rope_dims=4, q_gain=0.5, **heads)  # type: ignore[arg-type]
         return logits(replace(narrow, bigram_width=4, value_width=4))
     except Exception:  # an edit may rely on the true sizes
         return logits(config)

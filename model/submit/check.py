@@ -35,8 +35,8 @@ from model.submit.foreign import ForeignSubmission
 from model.submit.leaderboard.entry import is_official_count
 from model.submit.packed import PackedSubmission, is_packed
 from model.train.folder import logged_values
+from model.train.own_text import demo_documents
 from model.train.setup import verify_shards
-from model.train.start import demo_documents
 from model.world import World
 
 NETWORK_RULES = ("causal", "sums to 1", "compression")

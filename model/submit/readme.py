@@ -229,6 +229,8 @@ def techniques(settings: Settings) -> dict[str, str]:
             f"a hashed bigram table of {model.bigram_rows} rows": model.bigram_rows,
             "value embeddings": model.value_layers,
             "document masking": model.documents_apart,
+            f"attention to the last {model.attention_span} tokens": model.attention_span,
+            f"{model.copy_heads} wired induction head(s)": model.copy_heads,
         },
         "Training": {
             f"Muon and AdamW, {train.batch_tokens} tokens a step": True,

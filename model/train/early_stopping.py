@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from model.config import Config
+from model.train.dropout import draw_masks
 from model.train.loader import ShardLoader, TokenRing
 from model.train.schedule import Clock, Phase, Position
 from model.train.trainer import Trainer
@@ -48,9 +49,11 @@ class EarlyStopping:
         own = {name: weight.detach().clone() for name, weight in trainer.weights.items()}
         trainer.model.load(trainer.average)
         total = torch.zeros((), device=trainer.world.device)
+        dropout = trainer.config.dropout  # whose graph takes masks, so these drop nothing
+        masks = draw_masks(trainer.model, trainer.config, 0).fill_(1) if dropout else None
         for number in range(self.batches):
             for part in trainer.passes(self.loader.batch(number)):
-                total += trainer.pass_loss(part, phase, backward=False)
+                total += trainer.pass_loss(part._replace(masks=masks), phase, backward=False)
         trainer.model.load(own)
         return trainer.world.all_reduce(total).item() / self.batches
 

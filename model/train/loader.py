@@ -1,8 +1,8 @@
 """Training batches, and their split among ranks and micro-batches.
 
-A batch is windows of `model.seq_len` tokens, and a row is windows that follow each other in the
-text. A step's batch depends on its number alone. Rows are cut between ranks and micro-batches only
-where a segment opens, so neither changes the loss.
+A batch is windows of `model.seq_len` tokens, or of `train.window_tokens`. A row is windows that
+follow each other in the text. A step's batch depends on its number alone. Rows are cut between
+ranks and micro-batches only where a segment opens, so neither changes the loss.
 """
 
 import math
@@ -69,7 +69,7 @@ class ShardLoader:
 
     def __init__(self, ring: TokenRing, config: Config, world: World) -> None:
         self.ring, self.config = ring, config.train
-        self.length, self.row_windows = config.model.seq_len, config.row_windows
+        self.length, self.row_windows = config.stepped.seq_len, config.row_windows
         self.batch_windows = config.train.batch_tokens // self.length
         self.my_windows = BatchShare(config, world).windows
         self.row_tokens = self.row_windows * self.length
@@ -113,14 +113,15 @@ class MicroBatch(NamedTuple):
     inputs: Tensor  # (windows, seq_len)
     targets: Tensor  # the same, with NO_TARGET where it is padded
     context: Context
+    masks: Tensor | None = None  # of dropout, which the trainer adds
 
 
 class BatchShare:
     """One rank's windows of each batch, cut into micro-batches that fit its device."""
 
     def __init__(self, config: Config, world: World) -> None:
-        self.model, self.world, self.row = config.model, world, config.row_windows
-        self.segmented, window = config.segmented, config.model.seq_len
+        self.model, self.world, self.row = config.stepped, world, config.row_windows
+        self.segmented, window = config.segmented, config.stepped.seq_len
         # The ranks' shares differ by at most one window, and may be empty.
         whole = np.arange(config.train.batch_tokens // window)
         mine = np.array_split(whole, world.size)[world.rank]

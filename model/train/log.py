@@ -80,7 +80,7 @@ class RunLog:
         self.unwritten = {folder.log: bytearray(), folder.metrics: bytearray()}
         self.last_phase = Phase(1.0, 0.0, recurrent=False, qat=False)
         self.losses: list[float] = []
-        self.flops = {on: token_flops(config.model, on) for on in (False, True)}
+        self.flops = {on: token_flops(config.stepped, on) for on in (False, True)}
         self.matrix_rate = math.inf  # FLOP a second of the hardware, once measured
         self.last_row_seconds = 0.0
 
@@ -131,7 +131,7 @@ class RunLog:
         if phase.qat and not self.last_phase.qat:
             self.line(f"qat:on from_step:{step}")
         if phase.context != self.last_phase.context:
-            length = context_tokens(self.config.model.seq_len, phase.context)
+            length = context_tokens(self.config.stepped.seq_len, phase.context)
             self.line(f"context:{length} from_step:{step}")
         self.last_phase = phase
         self.losses.append(loss)

@@ -66,7 +66,7 @@ class Training:
         self.schedule = Schedule(train if self.at.spans_shrink else replace(train, span_share=1e6))
         calibrated = self.trainer.model
         if self.trainer.scaler:  # in fp16, one overflow would spoil the Hessians
-            calibrated = build_network(config.model, plain_kernels(world.device, torch.float32))
+            calibrated = build_network(config.stepped, plain_kernels(world.device, torch.float32))
         self.calibration_plan = CalibrationPlan(
             config, calibrated.to(world.device), self.loader, world
         )
@@ -189,7 +189,7 @@ class Training:
 
     def count_ngrams(self, clock: Clock) -> None:
         config, world = self.setup.config, self.setup.world
-        limit, ring = MEASURING_SHARE * clock.cap or math.inf, self.loader.ring
+        ring, limit = self.loader.ring, self.at.seconds + (MEASURING_SHARE * clock.cap or math.inf)
         triples = min(ring.size, config.train.ngram_tokens, config.model.vocab_size**3)
         fits = TRIPLE_BYTES * triples < world.free_memory()
         device = world.device if fits else torch.device("cpu")

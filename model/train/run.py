@@ -42,6 +42,7 @@ def run(job: Job, resume: bool) -> None:
     start = world.on_first(lambda: require_start(config, data, folder))
     # Checkpoints name their precision from version 3 on. Until then, a CPU trained in fp32.
     earlier = saved.position.precision or ("" if world.on_gpu else "fp32") if saved else ""
+    began = time.perf_counter()
     setup = set_up(job, earlier)
 
     at = saved.position if saved else Position()
@@ -49,6 +50,9 @@ def run(job: Job, resume: bool) -> None:
     training = Training(setup, saved, start) if at.progress < 1 else None
     if training:
         training.warm_up()
+        if config.train.compile_on_clock and not at.step:
+            (waited,) = world.largest(time.perf_counter() - began)
+            training.at.seconds = min(waited, config.train.max_seconds / 2)
 
     with ExitStack() as held:
         # Only now is anything written, so a run that cannot start leaves no folder.
@@ -226,7 +230,8 @@ def score(setup: Setup, trained: Trained, blob: bytes, pre_quant: Score, again: 
 def closing_notes(job: Job, trained: Trained, pre_quant: Score) -> Iterator[str]:
     train = job.config.train
     planned = train.iterations != TrainConfig.iterations  # the default is only a ceiling
-    if trained.steps < (0.9 if planned else 0.05) * train.iterations:
+    share = 0 if train.compile_on_clock else 0.9 if planned else 0.05  # a wait is meant to end
+    if trained.steps < share * train.iterations:
         yield (
             f"note: the clock ended training after {trained.steps:,} of {train.iterations:,} "
             f"steps. Each took {trained.seconds / trained.steps:.3g} s, and train.max_seconds is "

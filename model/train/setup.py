@@ -173,7 +173,7 @@ def log_setup(setup: Setup) -> None:
     if setup.precision == "bf16" != (fastest := fastest_precision(setup.world.device)):
         say(f"warning: this device lacks bf16, so steps are far faster in {fastest}")
     split = apply_settings(config, {"train.micro_batch_tokens": setup.micro_batch_tokens})
-    share, window = BatchShare(split, setup.world), config.model.seq_len
+    share, window = BatchShare(split, setup.world), config.stepped.seq_len
     say(f"micro_batches:{len(share.cuts)} micro_batch_tokens:{share.shape[0] * window}")
     for line in outlook(config, setup.step_rate, setup.alternatives):
         say(line)

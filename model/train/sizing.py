@@ -26,7 +26,7 @@ def fit_to_memory(
 
     Calibration and scoring size their own passes, by the same figures. All ranks must call it.
     """
-    model, scoring, window = config.model, config.eval, config.model.seq_len
+    model, scoring, window = config.stepped, config.eval, config.stepped.seq_len
     free, training = world.least_free_memory(), Footprint(model, dtype, masked and config.segmented)
     # Without bf16, all but the steps is in fp32.
     later = replace(training, dtype=dtype if dtype == torch.bfloat16 else torch.float32)
@@ -47,13 +47,14 @@ def fit_to_memory(
     trainer, network = 24 * later.parameters, 12 * later.parameters  # bytes of their weights
     if config.export.method != "nearest":
         require("calibration", later.calibration, "model.seq_len", trainer)
-    plain = partial(later.forward, window=window, predicted=window)
+    length = config.model.seq_len
+    plain = partial(later.forward, window=length, predicted=length)
     require("validation", plain, "model.seq_len", trainer + network)
     if scoring.by_document:
-        documents = partial(scoring_bytes, later, scoring, "documents", window)
+        documents = partial(scoring_bytes, later, scoring, "documents", length)
         require("test-time training", documents, "eval.ttt_rank, model.seq_len", network)
     if scoring.global_documents:
-        phase = partial(scoring_bytes, later, scoring, "global phase", window)
+        phase = partial(scoring_bytes, later, scoring, "global phase", length)
         require(
             "a global phase", phase, "eval.global_documents to 0, or lower model.seq_len", network
         )
@@ -68,7 +69,7 @@ def expected_steps(config: Config, rate: float) -> int:
     """A rough figure, if steps reach `rate` FLOP a second. A dry run measures it."""
     train = config.train
     shares = {False: train.recurrence_from, True: 1 - train.recurrence_from}
-    tokens = sum(share * rate / token_flops(config.model, on) for on, share in shares.items())
+    tokens = sum(share * rate / token_flops(config.stepped, on) for on, share in shares.items())
     by_clock = train.max_seconds * tokens / train.batch_tokens
     return min(train.iterations, round(by_clock)) if train.max_seconds else train.iterations
 
@@ -80,7 +81,7 @@ def outlook(config: Config, rate: float, alternatives: dict[str, Config]) -> Ite
         return expected_steps(config, rate) < min(FEW_STEPS, config.train.iterations // 4)
 
     yield f"expected_steps:{expected_steps(config, rate)}"
-    if not too_large(config):
+    if config.train.compile_on_clock or not too_large(config):  # a plan has done what it can
         return
     same = {
         "model.vocab_size": config.model.vocab_size,

@@ -3,13 +3,12 @@
 The packed script has its own, in standalone.py, so this may use all of bese.
 """
 
-import json
 import math
-import random
-import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -24,18 +23,27 @@ from model.nn.network import declarations
 from model.quant.modelfile import read_model
 from model.recipes import find_config, load_config, read_config
 from model.settings import Settings, apply_settings, override
+from model.train.closing import closing_lines
 from model.train.folder import RunFolder, choose_folder
 from model.train.init_from import find_start, other_settings
 from model.train.log import Monitor
+from model.train.own_text import PLAN_NAME, demo_files
+from model.train.planning import (
+    Planner,
+    measure_budget,
+    needs_plan,
+    require_same_text,
+    without_tokenizer,
+)
 from model.train.run import run
 from model.train.script import readable_script, script_forms
 from model.train.setup import Job, open_training_data
+from model.train.wish import Wish
 from model.world import World, join_world
 
 FINE_TUNING_WINDOWS = 16  # in a batch, where the run that made a model is not known
 BY_SIZE = ("frontier", "desk_best", "demo")
 TRAINING_BYTES_PER_WEIGHT = 24  # weight, gradient, average and optimiser buffers
-DEMO_PARAGRAPHS, DEMO_VALIDATION_SHARE = 8, 0.1  # in a document; of the documents
 
 
 def train_run(
@@ -44,19 +52,60 @@ def train_run(
     out: Path | None,
     resume: bool,
     monitors: Sequence[Monitor],
+    wish: Wish = Wish(),  # noqa: B008 (it is frozen)
 ) -> RunFolder:
     """`name` is a shipped config or a file. Every rank of a torchrun must call it."""
-    # Windows cannot delete the demo's shards while something, such as a traceback, has them mapped.
-    with join_world() as world, TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        job = open_job(name, settings, out, resume, world, monitors, Path(scratch))
+    with opened_job(name, settings, out, resume, monitors, wish) as job:
         run(job, resume)
-        if world.rank == 0:
+        if job.world.rank == 0:
             kept = job.folder.path / "data"  # the packed script cannot make the demo's shards
             if not job.config.data.path and not kept.exists():
                 shutil.copytree(job.data.val[0].path.parent, kept)
-            for monitor in monitors:
-                monitor.line(f"The model file and result.json are in {job.folder.path}")
+            lines = [f"The model file and result.json are in {job.folder.path}"]
+            if needs_plan(wish, name, settings):
+                lines += closing_lines(job.folder, job.data, wish)
+            for line, monitor in product(lines, monitors):
+                monitor.line(line)
     return job.folder
+
+
+@contextmanager
+def opened_job(
+    name: str | None,
+    settings: Settings,
+    out: Path | None,
+    resume: bool,
+    monitors: Sequence[Monitor],
+    wish: Wish,
+    dry: bool = False,
+) -> Iterator[Job]:
+    """Planned, if that is asked for. A `dry` one keeps the plan's shards out of its folder."""
+    with ExitStack() as stack:
+        # Windows cannot delete shards while something, such as a traceback, has them mapped.
+        scratch = Path(stack.enter_context(TemporaryDirectory(ignore_cleanup_errors=True)))
+        world, lines = stack.enter_context(join_world()), list[str]()
+
+        def planned() -> tuple[str | None, Settings, Path, list[str]]:
+            stem = Path(name).stem if name else "plan" if wish else "demo"
+            seed = settings.get("train.seed", Config().train.seed)
+            folder = RunFolder(choose_folder(out, stem, seed, resume))
+            if resume and folder.config.exists():  # it keeps its plan
+                require_same_text(wish, folder.shards(), scratch, folder.path)
+                kept = {"data.path": folder.shards()} | wish.limits()
+                return None, kept | without_tokenizer(settings), folder.path, []
+            folder.admit(Config(), "", resume)  # which refuses another run's files
+            home, path = scratch if dry else folder.path, scratch / PLAN_NAME
+            held = stack, folder.config.exists
+            told = Planner(wish, name, settings, budget, home, scratch, *held).write_config(path)
+            return str(path), without_tokenizer(settings), folder.path, told
+
+        if needs_plan(wish, name, settings):
+            budget = measure_budget(wish, settings, world)
+            name, settings, out, lines = world.on_first(planned)
+        job = open_job(name, settings, out, resume, world, monitors, scratch)
+        for line in lines:
+            job.log.line(line)
+        yield job
 
 
 def open_job(
@@ -159,33 +208,10 @@ def open_run_data(config: Config, scratch: Path) -> tuple[Config, Dataset]:
     return config, confirm_dataset(data)
 
 
-def demo_documents() -> tuple[list[str], list[str]]:
-    """Training and validation documents, from the documentation that ships with Python.
-
-    Its topics repeat much text, so a paragraph is kept once.
-    """
-    from pydoc_data.topics import topics
-
-    paragraphs: dict[str, str] = {}
-    for _, text in sorted(topics.items()):
-        for paragraph in re.split(r"\n\s*\n", text):
-            paragraphs.setdefault("".join(paragraph.lower().split()), paragraph)
-    kept = [paragraph for key, paragraph in paragraphs.items() if key]
-    documents = [
-        "\n\n".join(kept[start : start + DEMO_PARAGRAPHS])
-        for start in range(0, len(kept), DEMO_PARAGRAPHS)
-    ]
-    random.Random(0).shuffle(documents)
-    held_out = round(DEMO_VALIDATION_SHARE * len(documents))
-    return documents[held_out:], documents[:held_out]
-
-
 def prepare_demo(config: DataConfig, scratch: Path) -> Path:
     """Write the demo's shards under `scratch`, and return their folder."""
     from bese.data.prepare import prepare
 
-    files = [scratch / f"python-docs-{split}.jsonl" for split in ("train", "val")]
-    for path, documents in zip(files, demo_documents(), strict=True):
-        path.write_bytes("".join(json.dumps({"text": text}) + "\n" for text in documents).encode())
+    files = demo_files(scratch)
     prepare(bese.load(config.tokenizer or config.stand_in), files[:1], files[1:], scratch / "data")
     return scratch / "data"

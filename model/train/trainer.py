@@ -16,6 +16,7 @@ from model.nn.memory import MOST_LOGITS
 from model.nn.network import Network, Sites
 from model.nn.ops import Kernels
 from model.quant.quantize import fake_quantize
+from model.train.dropout import draw_masks, with_dropout
 from model.train.loader import NO_TARGET, BatchShare, MicroBatch
 from model.train.optimizers import LossScaler, choose_optimizers, named_after, step_optimizers
 from model.train.schedule import WHOLE_CONTEXT, Phase
@@ -31,15 +32,16 @@ def qat_sites(model: Network, grid: Grid, qat: Tensor) -> Sites:
 
 
 def summed_loss(model: Network, part: MicroBatch, grid: Grid, qat: Tensor) -> Tensor:
-    logits = model(part.inputs, part.context, qat_sites(model, grid, qat))
-    return cross_entropy(model, logits, part.targets)
+    sites = with_dropout(model, qat_sites(model, grid, qat), part)
+    return cross_entropy(model, model(part.inputs, part.context, sites), part.targets)
 
 
 # The same in two halves, for a micro-batch whose logits would be too many to hold at once.
 
 
 def hidden_states(model: Network, part: MicroBatch, grid: Grid, qat: Tensor) -> Tensor:
-    return model.hidden(part.inputs, part.context, qat_sites(model, grid, qat))
+    sites = with_dropout(model, qat_sites(model, grid, qat), part)
+    return model.hidden(part.inputs, part.context, sites)
 
 
 def head_loss(model: Network, x: Tensor, targets: Tensor, grid: Grid, qat: Tensor) -> Tensor:
@@ -63,7 +65,7 @@ class Trainer:
     ) -> None:
         self.config, self.world = config.train, world
         self.share = BatchShare(config, world)
-        self.model = build_network(config.model, kernels)
+        self.model = build_network(config.stepped, kernels)
         if world.rank == 0:
             self.model.initialize(config.train.seed)
         self.model.to(world.device)
@@ -118,8 +120,9 @@ class Trainer:
     def step(self, passes: list[MicroBatch], phase: Phase, number: int) -> Tensor:
         """Queue step `number`, counted from 1. Returns the global batch's mean loss, unread."""
         loss = torch.zeros((), device=self.world.device)
+        masks = draw_masks(self.model, self.config, number) if self.config.dropout else None
         for part in passes:
-            loss += self.pass_loss(part, phase)
+            loss += self.pass_loss(part._replace(masks=masks), phase)
         return self.move(loss, phase, number)
 
     def move(self, loss: Tensor, phase: Phase, number: int) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 import bese
 from bese.data.prepare import prepare
 from model.settings import ENVIRONMENT_NAMES
-from model.train.start import demo_documents
+from model.train.own_text import demo_documents
 from tests.commands import bese_lm
 from tests.model.support import TINY
 
@@ -24,6 +24,7 @@ def plain_environment():
         patch.setattr("model.submit.check.SAMPLE_CHARACTERS", 400)  # most of check's time
         for name in ("matrix_rate", "product_rate"):  # a tenth of a tiny run's time
             patch.setattr(f"model.train.setup.{name}", lambda *_: 1e11)
+        patch.setattr("model.train.planning.matrix_rate", lambda *_: 1e11)
         yield
 
 

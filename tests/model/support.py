@@ -24,7 +24,7 @@ from model.nn.ops import Kernels
 from model.quant.modelfile import TrainedModel
 from model.settings import apply_settings, parse_config
 from model.train.loader import TokenRing
-from model.train.start import demo_documents
+from model.train.own_text import demo_documents
 from model.train.trainer import Trainer
 from tests.commands import bese_lm
 
@@ -132,6 +132,7 @@ EVERY_PART = sets(
     *("model.two_lanes=true", "model.smear_gate=true", "model.documents_apart=true"),
     *("train.short_context_until=0.5", "train.medium_context_until=0.75", "train.row_tokens=128"),
     *("train.table_decay=0.085", "train.scalar_decay=0.02", "train.last_decay_share=0.5"),
+    *("model.attention_span=5", "model.copy_heads=2", "train.dropout=0.1"),
 )
 
 
@@ -215,6 +216,9 @@ BOS = 1
 
 
 APART = {"model.documents_apart": True, "model.head_gate": True}
+
+
+COPYING = {"model.attention_span": 3, "model.copy_heads": 2}
 
 
 BY_DOCUMENT = APART | {"eval.by_document": True, "eval.batch_tokens": 48}

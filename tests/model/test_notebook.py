@@ -18,7 +18,8 @@ def test_it_trains_scores_and_samples(own_text, corpus, tmp_path, monkeypatch, c
     monkeypatch.setattr("model.api.ask_child", lambda request, verbose: train_as_asked(request))
     monkeypatch.chdir(tmp_path)
     exec(choices, names := {})
-    names |= {"SMALL": True, "TEXT": str(corpus / "train.jsonl") * own_text}
+    names["TEXT"] = [str(corpus / "train.jsonl")] * own_text
+    monkeypatch.setenv("ITERATIONS", "4")
     for source in rest:
         exec(source, names)
     assert names["result"].steps == 4 and ("python-docs" not in names["result"].data) == own_text

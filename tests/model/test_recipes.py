@@ -10,6 +10,7 @@ import pytest
 from model.nn.gpt import GPT
 from model.nn.network import declarations
 from model.recipes import CONFIG_FOLDER, load_config
+from model.settings import apply_settings
 from tests.commands import bese_lm
 from tests.model.support import (
     ROOT,
@@ -43,6 +44,7 @@ def shrunk(name, corpus, out):
 )
 def test_sizes_are_the_published_ones(name, vocab, millions):
     config = load_config(CONFIG_FOLDER / f"{name}.toml", {"model.vocab_size": vocab})
+    config = apply_settings(config, {"model.copy_heads": 0})  # which is ours
     count = sum(each.shape.numel() for each in declarations(GPT, config.model).values())
     assert round(count / 1e6, 1) == millions
 

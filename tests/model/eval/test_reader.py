@@ -25,6 +25,7 @@ from tests.model.support import (
     BOS,
     BY_DOCUMENT,
     CARRYING,
+    COPYING,
     CPU,
     LEARNING,
     PHASES,
@@ -43,7 +44,7 @@ MODES = {
     "learned": LEARNING | {"eval.ttt_cache": False},
     "learned, cached": LEARNING | {"model.skips": "dense", "eval.stride": 16},
     "phases": BY_DOCUMENT | PHASES,
-    "all": CARRYING,
+    "all": CARRYING | COPYING,
     "all, edited": CARRYING,
 }
 STREAM = np.concatenate(documents(6, 0, 27, 3, 18))

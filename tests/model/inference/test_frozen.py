@@ -12,7 +12,7 @@ from model.inference.frozen import FrozenModel
 from model.nn.context import Context
 from model.nn.gpt import GPT
 from tests.model.eval.helpers import Convolving, exact
-from tests.model.support import ADAPTING, CARRYING, CPU, random_model, random_tokens
+from tests.model.support import ADAPTING, CARRYING, COPYING, CPU, random_model, random_tokens
 
 NO_LORA = {"eval.ttt_rank": 0}
 
@@ -61,7 +61,7 @@ def test_each_token_at_the_end_of_a_long_prompt_is_read_once(monkeypatch):
 
 @pytest.mark.parametrize("network", [None, Convolving])
 def test_the_cache_gives_the_whole_pass_after_any_step_back(network):
-    frozen, ids = FrozenModel(exact({}, network), [1]), [1, *random_tokens(40).tolist()]
+    frozen, ids = FrozenModel(exact(COPYING, network), [1]), [1, *random_tokens(40).tolist()]
     later = (ids[:end] for end in (3, 15, 16, 17, 15, 40))
     for context in (ids[:5], ids[:9], [*ids[:6], 9, 9], *later):
         found = frozen.log_probs({0: context})[0]
@@ -77,7 +77,7 @@ RECIPE = {"model.two_lanes": True, "model.smear_gate": True, "model.skips": "gat
     [
         ({}, None, 1),
         (ADAPTING, Convolving, 3),
-        (CARRYING | RECIPE | {"model.head_gate": True}, None, 1),
+        (CARRYING | RECIPE | COPYING | {"model.head_gate": True}, None, 1),
         (CARRYING | {"model.skips": "dense", "model.activation": "swiglu"}, None, 3),
         ({}, Unusual, 1),
         ({}, Branching, 2),

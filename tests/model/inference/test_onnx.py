@@ -13,7 +13,7 @@ from model.nn.gpt import GPT
 from model.nn.network import random_network
 from model.nn.ops import Kernels
 from tests.model.eval.helpers import Convolving
-from tests.model.support import random_tokens, tiny_config
+from tests.model.support import COPYING, random_tokens, tiny_config
 
 DENSE = {"model.skips": "dense", "model.activation": "swiglu", "model.rope_dims": 8}
 DENSE |= {"model.smear_gate": True, "model.two_lanes": True, "model.head_gate": True}
@@ -25,7 +25,9 @@ def network_of(architecture, settings=(), dtype=torch.float32):
     return network
 
 
-@pytest.mark.parametrize(("architecture", "settings"), [(Convolving, {}), (build_network, DENSE)])
+@pytest.mark.parametrize(
+    ("architecture", "settings"), [(Convolving, COPYING), (build_network, DENSE)]
+)
 def test_any_chunks_from_an_empty_past_give_the_whole_pass(architecture, settings):
     network, tokens = network_of(architecture, settings, torch.float64), random_tokens(5, 16)
     session = InferenceSession(export_onnx(network))

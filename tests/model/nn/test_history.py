@@ -5,11 +5,11 @@ import torch
 from model.nn.context import Context
 from model.nn.history import PaddedHistory
 from tests.model.eval.helpers import Convolving, exact
-from tests.model.support import random_tokens
+from tests.model.support import COPYING, random_tokens
 
 
 def test_padded_rows_in_chunks_are_the_rows_alone():
-    network, tokens = exact({}, Convolving).network, random_tokens(4, 12)
+    network, tokens = exact(COPYING, Convolving).network, random_tokens(4, 12)
     masks = ["111111111111", "000001111111", "111100000000", "011001011101"]
     real = torch.tensor([[digit == "1" for digit in mask] for mask in masks])
     positions, past, parts = (real.cumsum(1) - 1).where(real, -1), [], []

@@ -14,8 +14,8 @@ from bese.data.prepare import prepare
 from model.config import TrainConfig
 from model.train import log
 from model.train.loader import ShardLoader
+from model.train.own_text import demo_documents
 from model.train.schedule import Schedule
-from model.train.start import demo_documents
 from tests.commands import bese_lm
 from tests.model.support import (
     ROOT,

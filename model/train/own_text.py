@@ -1,0 +1,157 @@
+"""A planned run's text: read once, split, and made into shards with a tokenizer that suits it."""
+
+import hashlib
+import math
+import random
+import re
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, starmap
+from pathlib import Path
+
+import orjson
+
+import bese
+from bese.data.builder import BuildOptions, Learn, ShardSettings, build_shards
+from bese.data.dataset import Dataset
+from bese.data.documents import read_files
+from bese.data.filters import LeakIndex
+from bese.data.inputs import expand_inputs
+from bese.data.prepare import FileCorpus, HoldOut, file_names
+from bese.data.shards import Shard
+from bese.errors import BeseError
+from bese.tokenizers.base import Tokenizer
+from bese.tokenizers.decoders import split_documents
+from model.train.folder import RunFolder
+from model.train.wish import Wish
+
+PLAN_NAME = "plan.toml"  # in a sweep's folder
+LEAST_TEXT = 1000  # bytes
+# Only a text's first so many bytes give validation text, and tell it from other texts. So neither
+# depends on how much more is read, and a run that goes on from another is scored on the same text.
+HEAD_BYTES = 2**25
+MARK = "; SHA-256 "  # in the shards' description, before the digest of that head
+USUAL_QUOTES = 0.05  # the share of its passages that one text may have in common with another
+DEMO_PARAGRAPHS, DEMO_VALIDATION_SHARE = 8, 0.1  # in a document; of the documents
+
+
+def up_to(size: float, texts: Iterator[bytes]) -> Iterator[bytes]:
+    while size > 0 and (text := next(texts, None)) is not None:
+        size -= len(text)
+        yield text
+
+
+def texts_of(data: Dataset, shards: Sequence[Shard], size: int) -> list[bytes]:
+    """The documents in the first `size` tokens or so."""
+    runs = (shard.tokens()[:size] for shard in shards[:1])
+    return [*map(bese.loads(data.tokenizer).decode_bytes, split_documents(runs, data.bos_id))]
+
+
+def hold_out(texts: list[bytes], earlier: Dataset | None) -> tuple[list[bytes], list[bytes]]:
+    """For training, and for validation: a tenth of a short text, and 50 kB of 1 MB.
+
+    Text that an `earlier` run has learned would flatter the score. Then that run's is taken.
+    """
+    share = min(0.1, 50 / math.sqrt(sum(map(len, texts))))
+    parts = starmap(HoldOut(map(len, texts), share).split, enumerate(texts))
+    kept, held = ([text for text in side if text] for side in zip(*parts, strict=True))
+    if earlier:
+        index, learned = LeakIndex(), texts_of(earlier, earlier.train, HEAD_BYTES)
+        for text in held:
+            index.add(text)
+        index.seal()
+        quoted = index.passages.share(index.quoted(learned)) > USUAL_QUOTES
+        if quoted or any(text in index for text in learned):
+            return texts, texts_of(earlier, earlier.val, HEAD_BYTES)
+    return kept, held
+
+
+def write_lines(path: Path, texts: Iterable[bytes]) -> int:
+    """As JSON lines. Returns the bytes of the texts."""
+    total = 0
+    with path.open("wb") as file:
+        for text in texts:
+            file.write(orjson.dumps({"text": text.decode(errors="ignore")}) + b"\n")
+            total += len(text)
+    return total
+
+
+@dataclass(frozen=True)
+class OwnText:
+    """Copies of the training and the validation text, since a pipe can be read only once."""
+
+    train: Path
+    val: Path
+    size: int  # bytes of training text
+    ascii_share: float
+    description: str
+
+    @staticmethod
+    def read(
+        wish: Wish, most: float, scratch: Path, out: Path, earlier: Dataset | None = None
+    ) -> "OwnText":
+        """About `most` bytes at most. With no text named, it is the demo's.
+
+        The run's folder `out` may lie inside a folder of inputs. `earlier` are the shards of the
+        run that this one goes on from.
+        """
+        inputs = (wish.text, wish.val) if wish.text else ([path] for path in demo_files(scratch))
+        written = *RunFolder(out).files(), *out.glob("data/*"), *out.glob("**/seed*/*")
+        ours = {path.resolve() for path in (*written, out / PLAN_NAME)}
+        files, val_files = (expand_inputs(names, ours) for names in inputs)
+        texts = map(str.encode, read_files(files, wish.field or None))
+        head, names = [*up_to(HEAD_BYTES, texts)], file_names(files)
+        if (size := sum(map(len, head))) < LEAST_TEXT:
+            raise BeseError(
+                f"{names}: {size:,} bytes are too little text to learn from and to hold some out. "
+                f"Give at least {LEAST_TEXT:,}."
+            )
+        held = [*map(str.encode, read_files(val_files, wish.field or None))] if val_files else []
+        digest = hashlib.sha256(repr([*map(zlib.crc32, (*head, b"", *held))]).encode()).hexdigest()
+        sample = b"".join(text[:: 1 + size // 2**16] for text in head)
+        ascii_share = sum(byte < 128 for byte in sample) / len(sample)
+        if not val_files:
+            head, held = hold_out(head, earlier)
+        train, val = scratch / "train.jsonl", scratch / "val.jsonl"
+        write_lines(val, held)
+        size = write_lines(train, chain(head, up_to(most - size, texts)))
+        source = f"train: {names}; val: {file_names(val_files) or 'held out'}{MARK}{digest}"
+        return OwnText(train, val, size, ascii_share, source)
+
+    def is_source_of(self, description: str) -> bool:
+        return description.partition(MARK)[2] == self.description.partition(MARK)[2]
+
+    def write_shards(self, tokenizer: Tokenizer | Learn, out: Path) -> None:
+        corpus = FileCorpus([self.train], [self.val], None, 0.01)
+        corpus.description = self.description
+        build_shards(corpus, tokenizer, out, ShardSettings(), BuildOptions(overwrite=True))
+
+
+def demo_documents() -> tuple[list[str], list[str]]:
+    """Training and validation documents, from the documentation that ships with Python.
+
+    Its topics repeat much text, so a paragraph is kept once.
+    """
+    from pydoc_data.topics import topics
+
+    paragraphs: dict[str, str] = {}
+    for _, text in sorted(topics.items()):
+        for paragraph in re.split(r"\n\s*\n", text):
+            paragraphs.setdefault("".join(paragraph.lower().split()), paragraph)
+    kept = [paragraph for key, paragraph in paragraphs.items() if key]
+    documents = [
+        "\n\n".join(kept[start : start + DEMO_PARAGRAPHS])
+        for start in range(0, len(kept), DEMO_PARAGRAPHS)
+    ]
+    random.Random(0).shuffle(documents)
+    held_out = round(DEMO_VALIDATION_SHARE * len(documents))
+    return documents[held_out:], documents[:held_out]
+
+
+def demo_files(scratch: Path) -> list[Path]:
+    """Writes the demo's training text and its validation text."""
+    files = [scratch / f"python-docs-{split}.jsonl" for split in ("train", "val")]
+    for path, documents in zip(files, demo_documents(), strict=True):
+        write_lines(path, map(str.encode, documents))
+    return files
