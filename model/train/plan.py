@@ -145,9 +145,10 @@ def choose_training(budget: Budget, corpus: Corpus, model: ModelConfig, tuning: 
     steps, epochs = max(1, tokens / batch), tokens / corpus.tokens
     epochs, share = max(1, epochs), 0.3 if tuning else 1
     rate = between(max(96, min(width, 512)), 0.022, 0.028)
+    boost = epochs**0.15  # the noise of larger steps regularises too
     # How many times over the decay would wipe the weights (Wang and Aitchison, arXiv:2405.13698).
-    wipes = min(13, between(max(96, width), 1.6, 13)) * epochs**0.5
-    decay = min(4.0, wipes / (rate * steps))
+    wipes = min(13, between(max(96, width), 1.6, 13)) * epochs**0.6
+    decay = min(4.0, wipes / (boost * rate * steps))
     return {
         "train.max_seconds": budget.seconds,
         "train.iterations": max(20, min(20_000, round(most / batch))),
@@ -157,9 +158,9 @@ def choose_training(budget: Budget, corpus: Corpus, model: ModelConfig, tuning: 
         "train.window_tokens": window,
         "train.row_tokens": batch // 8 if large else 0,
         "train.batch_tokens": batch,
-        "train.matrix_lr": share * rate,
-        "train.table_lr": share * 0.035,
-        "train.scalar_lr": share * 0.025,
+        "train.matrix_lr": share * boost * rate,
+        "train.table_lr": share * boost * 0.035,
+        "train.scalar_lr": share * boost * 0.025,
         "train.weight_decay": share * decay,
         "train.dropout": min(0.2, 0.05 * max(0.0, math.log2(epochs / 6))),
         "train.momentum": 0.97 if width >= LARGE else 0.95,
