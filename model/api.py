@@ -63,13 +63,6 @@ def fit(
     paths = {name: str(as_path(path, name)) for name, path in named.items() if path is not None}
     if isinstance(config, str) and not config.startswith("~"):
         paths["config"] = config  # "./demo" is a file, and as a Path it would be a shipped name
-    chosen = Flags().settings() | as_settings(settings)
-    if seed is not None:
-        chosen["train.seed"] = as_seed(seed)
-    if data is not None:
-        chosen["data.path"] = paths["data"]
-    if init_from is not None:
-        chosen["train.init_from"] = paths["init_from"]
     if not (minutes is None or (isinstance(minutes, Real) and not isinstance(minutes, bool))):
         raise BeseError(f"minutes is {minutes!r}. Give a number, such as 3.")
     wish = Wish(
@@ -79,6 +72,13 @@ def fit(
         None if minutes is None else float(minutes),
         None if size is None else parse_size(size),
     )
+    chosen = Flags().settings() | wish.settings() | as_settings(settings)
+    if seed is not None:
+        chosen["train.seed"] = as_seed(seed)
+    if data is not None:
+        chosen["data.path"] = paths["data"]
+    if init_from is not None:
+        chosen["train.init_from"] = paths["init_from"]
     request = {"settings": chosen, "resume": bool(resume), "wish": asdict(wish)}
     answer = ask_child(paths | request, verbose)
     if "error" in answer:

@@ -102,8 +102,12 @@ class ModelConfig(Section):
             f"even, and at most model.width / model.heads ({self.head_width})",
         )
         self.require(self.mlp_width > 0, "mlp_mult", "large enough for one hidden unit")
-        even = self.width % max(1, self.copy_heads) == 0
-        self.require(even, "copy_heads", f"0, or a divisor of model.width ({self.width})")
+        self.require(
+            not self.copy_heads
+            or (self.width % self.copy_heads == 0 and self.width <= 256 * self.copy_heads),
+            "copy_heads",
+            f"0, or divide model.width ({self.width}) into heads of at most 256",
+        )
         few = self.layers + len(self.repeated_layers()) <= 1024  # their weights go with the square
         self.require(few or self.skips != "dense", "skips", "another with over 1024 passes")
 
@@ -270,9 +274,9 @@ class Config:
     def stepped(self) -> ModelConfig:
         """The network as a training step runs it, which may be on shorter windows."""
         window = min(self.train.window_tokens, self.train.batch_tokens)
-        return (
-            replace(self.model, seq_len=window) if 0 < window < self.model.seq_len else self.model
-        )
+        # A layer that attends further would meet distances in scoring that it has never seen.
+        shorter = 0 < self.model.attention_span <= window < self.model.seq_len
+        return replace(self.model, seq_len=window) if shorter else self.model
 
     @property
     def segmented(self) -> bool:

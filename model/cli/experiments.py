@@ -57,7 +57,8 @@ def sweep(
     def say(line: str) -> None:
         print(printable(line), flush=True)
 
-    with planned_config(out, config, sets, wish, ranks / (jobs or 1), say) as (config, sets):
+    plan = planned_config(out, config, sets, vary or [], wish, ranks / (jobs or 1), say)
+    with plan as (config, sets):
         if vary:
             sweeps = plan_grid(out, config, sets, vary, bool(stop_on_cap))
         else:

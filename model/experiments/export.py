@@ -29,6 +29,7 @@ from model.train.folder import RunFolder, Start
 from model.train.loader import ShardLoader, TokenRing
 from model.train.log import Monitor, quoted, statements
 from model.train.measuring import MEASURING_SHARE, CalibrationPlan
+from model.train.own_text import shards_of
 from model.train.run import export, log_export, result_of, score
 from model.train.schedule import Clock
 from model.train.script import (
@@ -165,7 +166,7 @@ class ExportPlan:
     def located(self, saved: Config, settings: Settings, data: Path | None) -> Config:
         """With the shards that are named, or else those of the run."""
         demo = self.source.path / "data"  # the demo's text differs between Pythons
-        if not data and (own := self.source.shards()) and not Path(own).is_dir():
+        if not data and (own := shards_of(self.source)) and not Path(own).is_dir():
             raise BeseError(
                 f"{self.source.path} was trained on {saved.data.path}, which is not there. "
                 "Name its shards with --data."

@@ -18,7 +18,7 @@ from model.config import MAX_SECONDS
 from model.experiments.describe import estimate_run
 from model.experiments.runs import find_run_folders, folders_in, runs_by_depth
 from model.experiments.tracks import is_eight_h100s
-from model.recipes import find_config, read_config
+from model.recipes import find_config
 from model.settings import (
     Flags,
     apply_settings,
@@ -32,11 +32,10 @@ from model.train.init_from import require_start
 from model.train.launch import under_torchrun
 from model.train.own_text import PLAN_NAME
 from model.train.planning import (
+    PLAN_TITLE,
     Planner,
     measure_budget,
     needs_plan,
-    require_same_text,
-    without_tokenizer,
 )
 from model.train.result import Cap, broken_caps
 from model.train.script import OF_ONE_RUN, readable_script, script_with
@@ -64,6 +63,7 @@ def planned_config(
     out: Path,
     name: str | None,
     sets: list[str],
+    varied: Sequence[str],
     wish: Wish,
     share: float,
     say: Callable[[str], None],
@@ -73,30 +73,37 @@ def planned_config(
     `share` is a run's ranks, over the runs that go at once.
     """
     asked, path, world = Flags(assignments=sets).settings(), out / PLAN_NAME, World()
+    first_point = parse_assignments([choices[0] for choices in parse_axes(varied, sets)])
+    by_rules = needs_plan(wish, name, asked | first_point)
+    kept = path.is_file() and path.read_bytes().startswith(PLAN_TITLE.encode())
 
     def begun() -> bool:
         return any(runs_by_depth(out))
 
-    if not needs_plan(wish, name, asked) or (begun() and not (wish or path.exists())):
+    if not (wish.text or by_rules) or (begun() and not (wish or kept)):
         yield name, sets
         return
+    if by_rules and not kept and (begun() or path.exists()):
+        raise BeseError(f"{out} holds runs or a {PLAN_NAME} of no plan. Choose another --out.")
     with ExitStack() as held, TemporaryDirectory() as scratch:
-        if begun() and not path.exists():
-            raise BeseError(f"{out} holds runs that had no plan. Choose another --out.")
-        if begun():
-            shards = str(read_config(path).get("data.path", ""))
-            require_same_text(wish, shards, Path(scratch), out)
-            sets = [*(f"{key}={value}" for key, value in wish.limits().items()), *sets]
-        else:
+        if by_rules and not begun():
             held.enter_context(provisional_folder(out))
-            held.callback(lambda: begun() or path.unlink(missing_ok=True))
-            # Runs on GPUs each have their own. Those on a CPU share the threads that we have.
-            budget = measure_budget(wish, asked, world, (max if world.on_gpu else min)(1, share))
-            planner = Planner(wish, name, asked, budget, out, Path(scratch), held, begun)
-            for line in planner.write_config(path):
-                say(line)
-        spent = asked.keys() - without_tokenizer(asked).keys()
-        yield str(path), [each for each in sets if each.partition("=")[0].strip() not in spent]
+            held.callback(lambda: None if begun() else path.unlink(missing_ok=True))
+        # Runs on GPUs each have their own. Those on a CPU share the threads that we have.
+        share = max(1, share) if world.on_gpu else min(1, share)
+        where, lines = Planner(
+            wish=wish,
+            name=name,
+            asked=asked,
+            budget=measure_budget(wish, asked, world, share),
+            out=out,
+            scratch=Path(scratch),
+            held=held,
+            begun=begun,
+        ).settle(path)
+        for line in lines:
+            say(line)
+        yield name or str(path), [*sets, *(f"{key}={value}" for key, value in where.items())]
 
 
 class Sweep:

@@ -140,9 +140,9 @@ def rope_gradient(
     dq, dk, *dvs = grads
     dqkv, dgain = torch.empty_like(qkv), qkv.new_empty(dq.shape[:3], dtype=torch.float32)
     (q, k, _), (q_out, k_out, _) = split_qkv(qkv, len(gain)), split_qkv(dqkv, len(gain))
-    for x, own_scales, *tensors in (
-        (q, scales[:, : len(gain)], q_out, dq, gain, dgain, None, None),
-        (k, scales[:, len(gain) :], k_out, dk, None, None, *dvs),
+    for x, own_scales, tensors in (
+        (q, scales[:, : len(gain)], (q_out, dq, gain, dgain, None, None)),
+        (k, scales[:, len(gain) :], (k_out, dk, None, None, *dvs)),
     ):
         count, rows = x.shape[:3].numel(), rows_at_once(x.shape[3])
         launch(
@@ -273,8 +273,8 @@ def xsa_gradient(
     dheads, dv, dgate = (v.new_empty(shape) for shape in (heads.shape, v.shape, heads.shape[:3]))
     width = heads.shape[3]
     tiles = [Tiled(each.view(len(v), -1), TILE_ROWS, width) for each in (heads, v, dheads, dv)]
-    given = Tiling(2 * width), *tiles, gate, dgate
-    launch_product(xsa_gradient_kernel, grad, weight, True, *given, WIDTH=width)
+    given = *tiles, gate, dgate
+    launch_product(xsa_gradient_kernel, grad, weight, True, Tiling(2 * width), *given, WIDTH=width)
     return dheads, dv, dgate
 
 

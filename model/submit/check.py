@@ -34,8 +34,8 @@ from model.submit.folder import Finding, Submission, TrainLog, unchecked, verdic
 from model.submit.foreign import ForeignSubmission
 from model.submit.leaderboard.entry import is_official_count
 from model.submit.packed import PackedSubmission, is_packed
+from model.train.demo import demo_documents
 from model.train.folder import logged_values
-from model.train.own_text import demo_documents
 from model.train.setup import verify_shards
 from model.world import World
 

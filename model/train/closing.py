@@ -11,7 +11,7 @@ from bese.console import printable
 from bese.data.dataset import Dataset
 from model.inference.load import load
 from model.train.folder import RunFolder
-from model.train.own_text import texts_of
+from model.train.own_text import HEAD_BYTES, texts_of
 from model.train.wish import USUAL_MINUTES, Wish
 
 XZ_TOKENS, PROMPT_BYTES, SAMPLE_TOKENS = 2**21, 24, 100
@@ -30,8 +30,9 @@ def closing_lines(folder: RunFolder, data: Dataset, wish: Wish) -> Iterator[str]
         yield "    " + printable(line, keep="\t")
 
     inputs = [*wish.text, *(f"--val={x}" for x in wish.val), *(f"--field={x}" for x in wish.field)]
-    if wish.piped or not wish.text:
-        inputs = [f"--data={data.val[0].path.parent}"]
+    # With no inputs, it takes the run's shards. Those may hold only the start of a long text.
+    if wish.piped or sum(shard.count for shard in data.train) < HEAD_BYTES / 8:
+        inputs = []
     minutes = f"--minutes={2 * folder.saved_config().train.max_seconds / 60 or USUAL_MINUTES:g}"
     size, more = [f"--size={wish.size}"] * bool(wish.size), f"{os.path.normpath(folder.path)}-more"
     further = [*inputs, minutes, *size, f"--init-from={folder.path}", f"--out={more}"]

@@ -82,13 +82,6 @@ class RunFolder:
     def saved_config(self) -> Config:
         return apply_settings(Config(), parse_config(read_text_file(self.config), str(self.config)))
 
-    def shards(self) -> str:
-        """Where they were, or else the run's own, which move with it. Empty for the demo's text."""
-        named = self.saved_config().data.path
-        moved = named and not Path(named).is_dir()
-        own = (path / "data" for path in (self.path, *self.path.parents[:2]))  # a sweep's, too
-        return next((str(path) for path in own if moved and path.is_dir()), named)
-
     def saved_script(self) -> bytes:
         """Empty if the folder was copied without it."""
         return self.script.read_bytes() if self.script.is_file() else b""

@@ -29,6 +29,13 @@ def find_start(init_from: str, seed: int) -> tuple[Path, RunFolder]:
     return named if named.is_file() else folder.model, folder
 
 
+def any_start(named: Path) -> tuple[Path, RunFolder | None]:
+    """The same for any seed, as a sweep's runs have one config. The run must have its config."""
+    path, _ = find_start(str(min(named.glob("seed*/"), default=named)), Config().train.seed)
+    run = RunFolder(path.parent)
+    return path, run if path == run.model and run.config.is_file() else None
+
+
 def other_settings(theirs: ModelConfig, ours: ModelConfig) -> dict[str, str]:
     """Those that make the same weights score otherwise, each with words that say so."""
     own, beside = asdict(ours), ("vocab_size", "bos_id", "q_gain")  # the last is a start value

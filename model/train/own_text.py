@@ -2,10 +2,10 @@
 
 import hashlib
 import math
-import random
-import re
+import shutil
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import chain, starmap
 from pathlib import Path
@@ -18,12 +18,15 @@ from bese.data.dataset import Dataset
 from bese.data.documents import read_files
 from bese.data.filters import LeakIndex
 from bese.data.inputs import expand_inputs
-from bese.data.prepare import FileCorpus, HoldOut, file_names
-from bese.data.shards import Shard
+from bese.data.output import REQUEST_NAME, output_files
+from bese.data.prepare import FileCorpus, HoldOut, cut_place, file_names
+from bese.data.shards import UNFINISHED_NAME, Shard, read_manifest
 from bese.errors import BeseError
+from bese.files import provisional_folder
 from bese.tokenizers.base import Tokenizer
 from bese.tokenizers.decoders import split_documents
-from model.train.folder import RunFolder
+from model.train.demo import demo_files
+from model.train.folder import LOCK_NAME, RunFolder
 from model.train.wish import Wish
 
 PLAN_NAME = "plan.toml"  # in a sweep's folder
@@ -33,7 +36,24 @@ LEAST_TEXT = 1000  # bytes
 HEAD_BYTES = 2**25
 MARK = "; SHA-256 "  # in the shards' description, before the digest of that head
 USUAL_QUOTES = 0.05  # the share of its passages that one text may have in common with another
-DEMO_PARAGRAPHS, DEMO_VALIDATION_SHARE = 8, 0.1  # in a document; of the documents
+
+
+def written_in(folder: Path) -> Iterator[Path]:
+    """The files of a run or a sweep, if it is one."""
+    nested = (path.parent for path in folder.glob("**/seed*/config.toml"))
+    for run in map(RunFolder, [folder, *nested]):
+        yield from run.files()
+        yield from (run.path / name for name in (PLAN_NAME, "sweep.json", "sweep.md", "ranking.md"))
+    yield from output_files(folder / "data")
+
+
+def pieces(document: str) -> Iterator[bytes]:
+    """A document that is longer than a head is cut after lines, so that its start can be taken."""
+    text, at = document.encode(), 0
+    while len(text) - at > HEAD_BYTES:
+        size = cut_place(text[at : at + HEAD_BYTES], LEAST_TEXT) or HEAD_BYTES
+        yield text[at : (at := at + size)]
+    yield text[at:]
 
 
 def up_to(size: float, texts: Iterator[bytes]) -> Iterator[bytes]:
@@ -89,18 +109,17 @@ class OwnText:
 
     @staticmethod
     def read(
-        wish: Wish, most: float, scratch: Path, out: Path, earlier: Dataset | None = None
+        wish: Wish, most: float, scratch: Path, runs: Sequence[Path], earlier: Dataset | None = None
     ) -> "OwnText":
         """About `most` bytes at most. With no text named, it is the demo's.
 
-        The run's folder `out` may lie inside a folder of inputs. `earlier` are the shards of the
-        run that this one goes on from.
+        The folders of `runs` may lie inside a folder of inputs. `earlier` are the shards of the run
+        that this one goes on from.
         """
         inputs = (wish.text, wish.val) if wish.text else ([path] for path in demo_files(scratch))
-        written = *RunFolder(out).files(), *out.glob("data/*"), *out.glob("**/seed*/*")
-        ours = {path.resolve() for path in (*written, out / PLAN_NAME)}
+        ours = {path.resolve() for run in runs for path in written_in(run)}
         files, val_files = (expand_inputs(names, ours) for names in inputs)
-        texts = map(str.encode, read_files(files, wish.field or None))
+        texts = chain.from_iterable(map(pieces, read_files(files, wish.field or None)))
         head, names = [*up_to(HEAD_BYTES, texts)], file_names(files)
         if (size := sum(map(len, head))) < LEAST_TEXT:
             raise BeseError(
@@ -128,30 +147,35 @@ class OwnText:
         build_shards(corpus, tokenizer, out, ShardSettings(), BuildOptions(overwrite=True))
 
 
-def demo_documents() -> tuple[list[str], list[str]]:
-    """Training and validation documents, from the documentation that ships with Python.
-
-    Its topics repeat much text, so a paragraph is kept once.
-    """
-    from pydoc_data.topics import topics
-
-    paragraphs: dict[str, str] = {}
-    for _, text in sorted(topics.items()):
-        for paragraph in re.split(r"\n\s*\n", text):
-            paragraphs.setdefault("".join(paragraph.lower().split()), paragraph)
-    kept = [paragraph for key, paragraph in paragraphs.items() if key]
-    documents = [
-        "\n\n".join(kept[start : start + DEMO_PARAGRAPHS])
-        for start in range(0, len(kept), DEMO_PARAGRAPHS)
-    ]
-    random.Random(0).shuffle(documents)
-    held_out = round(DEMO_VALIDATION_SHARE * len(documents))
-    return documents[held_out:], documents[:held_out]
+def source_of(shards: Path) -> str:
+    return (read_manifest(shards) or {}).get("source", "")
 
 
-def demo_files(scratch: Path) -> list[Path]:
-    """Writes the demo's training text and its validation text."""
-    files = [scratch / f"python-docs-{split}.jsonl" for split in ("train", "val")]
-    for path, documents in zip(files, demo_documents(), strict=True):
-        write_lines(path, map(str.encode, documents))
-    return files
+def shards_of(run: RunFolder) -> str:
+    """Of a run that has a result. A plan's move with it or its sweep. The demo's have no path."""
+    source = run.saved_result().data
+    for folder in (run.path, *run.path.resolve().parents[:2]) if MARK in source else ():
+        if source_of(folder / "data") == source:
+            return str(folder / "data")
+    return run.saved_config().data.path
+
+
+@contextmanager
+def provisional_shards(out: Path, begun: Callable[[], bool]) -> Iterator[None]:
+    """Holds `out`/data for new shards. They go again unless a run has `begun` by the end."""
+    folder = out / "data"
+    if out.exists() and not out.is_dir():
+        raise BeseError(f"{out} is a file. Give --out a folder.")
+    found = {path.name for path in folder.glob("*")} - {LOCK_NAME, UNFINISHED_NAME}
+    in_use = any(out.glob("*/config.toml")) or any(out.glob("*/*/config.toml"))  # by a sweep
+    if found and (in_use or MARK not in source_of(folder)):  # else a kill has left them
+        raise BeseError(f"a run would overwrite {folder}. Choose another --out.")
+    with provisional_folder(folder), RunFolder(folder).locked():
+        try:
+            yield
+        finally:
+            if not begun():
+                shutil.rmtree(folder / UNFINISHED_NAME, ignore_errors=True)
+                for path in [*output_files(folder), folder / REQUEST_NAME]:
+                    with suppress(OSError):  # Windows deletes no open file
+                        path.unlink()

@@ -75,9 +75,11 @@ def config_of(settings: Settings, asked: Settings) -> Config:
 
 
 def model_of(network: Settings, asked: Settings) -> ModelConfig:
-    """With a batch of one token, which suits any window."""
+    """With a batch that suits any window."""
     own = {key: value for key, value in asked.items() if key.startswith("model.")}
-    return config_of(network | {"train.batch_tokens": 1}, own).model
+    return config_of(
+        network | {"train.batch_tokens": "seq_len", "train.window_tokens": 0}, own
+    ).model
 
 
 # The network
@@ -132,7 +134,7 @@ def choose_network(budget: Budget, corpus: Corpus, asked: Settings) -> Settings:
 
 
 def choose_training(budget: Budget, corpus: Corpus, model: ModelConfig, tuning: bool) -> Settings:
-    width, large = model.width, not model.attention_span
+    width, large = model.width, not 0 < model.attention_span <= 256
     window = model.seq_len if large else min(model.seq_len, 256)
     affordable = budget.tokens(replace(model, seq_len=window))
     most = corpus.tokens * (10 if tuning else 60)  # more epochs gain nothing

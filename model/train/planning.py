@@ -4,9 +4,8 @@ The rules are in plan.py. What comes out is an ordinary run, of an ordinary conf
 """
 
 import math
-import shutil
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from itertools import starmap
 from pathlib import Path
@@ -17,9 +16,8 @@ import torch
 import bese
 from bese.data.builder import Learn
 from bese.data.dataset import Dataset, open_shards
-from bese.data.shards import read_manifest
 from bese.errors import BeseError
-from bese.files import provisional_folder, write_atomic
+from bese.files import write_atomic
 from bese.tokenizers.base import Tokenizer
 from bese.tokenizers.decoders import split_documents
 from model.config import Config
@@ -28,10 +26,9 @@ from model.nn import build_network
 from model.nn.network import declarations
 from model.quant.modelfile import read_model
 from model.recipes import find_config, load_config
-from model.settings import BASE, Settings, format_setting, override
-from model.train.folder import RunFolder
-from model.train.init_from import find_start
-from model.train.own_text import MARK, OwnText
+from model.settings import Settings, format_setting, override
+from model.train.init_from import any_start
+from model.train.own_text import MARK, OwnText, provisional_shards, shards_of, source_of
 from model.train.plan import BYTES_PER_TOKEN, Budget, Corpus, config_of, plan
 from model.train.wish import USUAL_MINUTES, Wish
 from model.world import World
@@ -39,19 +36,20 @@ from model.world import World
 DEMO_MINUTES = 0.5
 NOMINAL_RATE, FASTEST_RATE = 1e11, 1e15  # FLOP a second: of a core, and of any one GPU
 MOSTLY_ASCII = 0.9  # of the bytes. BESE's alphabet spells the others with three symbols each.
+PLAN_TITLE = "# Planned by bese. The runs beside this file take it as their config.\n"
 LIMITS = "export.max", "train.max_seconds", "train.threads"  # the settings that make a budget
 
 
-def needs_plan(wish: Wish, name: str | None, settings: Settings) -> bool:
-    """With nothing named at all, it is the demo."""
-    return bool(wish) or not (name or settings.get("data.path") or settings.get("train.init_from"))
+def needs_plan(wish: Wish, name: str | None, asked: Settings) -> bool:
+    """Whether the rules choose the settings. With nothing named at all, they do for the demo."""
+    return not name and (bool(wish) or not (asked.get("data.path") or asked.get("train.init_from")))
 
 
 def measure_budget(wish: Wish, asked: Settings, world: World, share: float = 1) -> Budget:
     """All ranks must call it. A run gets `share` times the devices or threads of `world`."""
-    limits = {k: v for k, v in (wish.limits() | asked).items() if k.startswith(LIMITS)}
     own = wish.text or asked.get("data.path") or asked.get("train.init_from")
     usual = 60 * (wish.minutes or (USUAL_MINUTES if own else DEMO_MINUTES))
+    limits = {key: value for key, value in asked.items() if key.startswith(LIMITS)}
     config = override({"train.max_seconds": usual}, limits)
     seconds, threads = config.train.max_seconds or usual, config.train.threads
     size = min(config.export.max_model_bytes, config.export.max_bytes)
@@ -70,30 +68,24 @@ def corpus_of(data: Dataset) -> Corpus:
     return Corpus(sum(each.count for each in data.train), data.vocab_size, data.val_tokens, longest)
 
 
-class Start(NamedTuple):
-    """Of the run that this one goes on from. Without one, all is empty."""
+class Parent(NamedTuple):
+    """The run that this one goes on from. Without one, all is empty."""
 
     network: Settings | None = None
     model_file: str = ""
-    shards: str = ""  # if they are still there
+    shards: Dataset | None = None  # if they are still there
 
     @staticmethod
-    def of(named: str) -> "Start":
-        first = min(Path(named).glob("seed*/"), default=Path(named))  # a sweep has one network
-        path, _ = find_start(str(first), Config().train.seed)
+    def of(init_from: str) -> "Parent":
+        path, run = any_start(Path(init_from))
         network = {f"model.{name}": value for name, value in vars(read_model(path).config).items()}
-        run = RunFolder(path.parent)
-        shards = run.shards() if path == run.model and run.config.is_file() else ""
-        return Start(network, str(path), shards if shards and Path(shards).is_dir() else "")
+        with suppress(BeseError):
+            if run and (folder := shards_of(run)):
+                return Parent(network, str(path), open_shards(Path(folder), path))
+        return Parent(network, str(path))
 
 
-def without_tokenizer(asked: Settings) -> Settings:
-    """Where a plan makes the shards, the settings that said how are spent."""
-    spent = () if asked.get("data.path") else ("data.tokenizer", "model.vocab_size")
-    return {key: value for key, value in asked.items() if key not in spent}
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Planner:
     """For one rank. New shards go to `out`/data, and outlast `held` only if a run has `begun`."""
 
@@ -106,46 +98,53 @@ class Planner:
     held: ExitStack
     begun: Callable[[], bool]
 
-    def write_config(self, path: Path) -> list[str]:
-        """Returns the lines that tell the plan."""
-        wish, asked, init_from = self.wish, self.asked, self.asked.get("train.init_from")
+    def settle(self, path: Path) -> tuple[Settings, list[str]]:
+        """The settings that lead to its shards, and the lines that tell the plan.
+
+        The rules' config is written to `path`. What has begun keeps the plan that it has.
+        """
+        wish, asked, own = self.wish, self.asked, self.out / "data"
         if wish.text and asked.get("data.path"):
             raise BeseError("text and --data both say what to train on. Give one.")
-        start = Start.of(init_from) if init_from else Start()
-        settings, lines = self.named(start) if self.name else self.by_rules(start)
-        write_atomic(path, "".join(starmap(format_setting, (settings | wish.limits()).items())))
-        return lines
+        # These only said how to make the shards, or were a config's for other ones.
+        spent = {"data.tokenizer": "", "model.vocab_size": 0}
+        to_own = {k: v for k, v in spent.items() if self.name or k in asked} | {
+            "data.path": str(own)
+        }
+        if self.begun():
+            named = wish.text and not wish.piped  # a pipe need not be fed again
+            if named and not self.read(0).is_source_of(source_of(own)):
+                raise BeseError(f"{self.out} was begun on other text. Name that, or another --out.")
+            return to_own if MARK in source_of(own) and not asked.get("data.path") else {}, []
 
-    def named(self, start: Start) -> tuple[Settings, list[str]]:
-        base = find_config(self.name, {}).resolve()
-        settings: Settings = {BASE: str(base)}
-        if self.wish.text:
-            own = load_config(base, {}).data
-            shards = self.make_shards(start, math.inf, own.tokenizer or own.stand_in)
-            settings |= {"data.path": shards, "data.tokenizer": "", "model.vocab_size": 0}
-        return settings, []
+        parent = Parent.of(asked["train.init_from"]) if asked.get("train.init_from") else Parent()
+        if self.name:
+            named_data = load_config(find_config(self.name, {}), {}).data
+            self.make_shards(parent, math.inf, named_data.tokenizer or named_data.stand_in)
+            return to_own, []
+        if asked.get("data.path") or (parent.model_file and not wish.text):
+            where = {"data.path": asked.get("data.path") or self.shards_of(parent)}
+        else:
+            endless = config_of(plan(self.budget, Corpus(1e15), asked, parent.network), asked)
+            self.make_shards(parent, 2 * BYTES_PER_TOKEN * self.budget.tokens(endless.stepped))
+            where = to_own
+        return {} if asked.get("data.path") else where, self.write(path, asked | where, parent)
 
-    def by_rules(self, start: Start) -> tuple[Settings, list[str]]:
-        budget, asked = self.budget, without_tokenizer(self.asked)
-        shards = "" if self.wish.text else asked.get("data.path") or start.shards
-        if start.model_file and not (shards or self.wish.text):
+    def shards_of(self, parent: Parent) -> str:
+        if not parent.shards:
             raise BeseError(
-                f"the shards of {start.model_file} are not there. Name text, or --data."
+                f"the shards of {parent.model_file} are not there. Name text or --data."
             )
-        if not shards:
-            endless = config_of(plan(budget, Corpus(1e15), asked, start.network), asked)
-            shards = self.make_shards(start, 2 * BYTES_PER_TOKEN * budget.tokens(endless.stepped))
-        tokenizer = asked.get("data.tokenizer")
-        data = open_shards(Path(shards), Path(tokenizer) if tokenizer else None)
-        settings = plan(budget, corpus := corpus_of(data), asked, start.network)
-        settings |= {"data.path": shards, "model.bos_id": data.bos_id}
-        return settings, [*self.describe(config_of(settings, asked), data, corpus)]
+        return str(parent.shards.val[0].path.parent)
 
-    def make_shards(self, start: Start, most_bytes: float, usual_tokenizer: str = "") -> str:
-        earlier = open_shards(Path(start.shards), Path(start.model_file)) if start.shards else None
-        text = OwnText.read(self.wish, most_bytes, self.scratch, self.out, earlier)
+    def read(self, most_bytes: float, earlier: Dataset | None = None) -> OwnText:
+        runs = [self.out, *map(Path, filter(None, [self.asked.get("train.init_from")]))]
+        return OwnText.read(self.wish, most_bytes, self.scratch, runs, earlier)
+
+    def make_shards(self, parent: Parent, most_bytes: float, usual_tokenizer: str = "") -> None:
+        text = self.read(most_bytes, parent.shards)
         tokenizer: Tokenizer | Learn
-        if named := self.asked.get("data.tokenizer") or start.model_file or usual_tokenizer:
+        if named := self.asked.get("data.tokenizer") or parent.model_file or usual_tokenizer:
             tokenizer = bese.load(named)
         else:
             guess = plan(self.budget, Corpus(text.size / BYTES_PER_TOKEN), self.asked)
@@ -153,7 +152,15 @@ class Planner:
             tokenizer = Learn("bese-words" if text.ascii_share > MOSTLY_ASCII else "bytes", size)
         self.held.enter_context(provisional_shards(self.out, self.begun))
         text.write_shards(tokenizer, self.out / "data")
-        return str(self.out / "data")
+
+    def write(self, path: Path, asked: Settings, parent: Parent) -> list[str]:
+        tokenizer = asked.get("data.tokenizer")
+        data = open_shards(Path(asked["data.path"]), Path(tokenizer) if tokenizer else None)
+        corpus, asked = corpus_of(data), asked | {"model.vocab_size": data.vocab_size}
+        settings = plan(self.budget, corpus, asked, parent.network)
+        settings |= {"data.path": asked["data.path"], "model.bos_id": data.bos_id}
+        write_atomic(path, PLAN_TITLE + "".join(starmap(format_setting, settings.items())))
+        return [*self.describe(config_of(settings, asked), data, corpus)]
 
     def describe(self, config: Config, data: Dataset, corpus: Corpus) -> Iterator[str]:
         model, train, batch = config.model, config.train, config.train.batch_tokens
@@ -177,29 +184,3 @@ class Planner:
             f"plan: rates     learning rate {train.matrix_lr:.2g}, weight decay "
             f"{train.weight_decay:.2g}, dropout {train.dropout:.2g}"
         )
-
-
-def require_same_text(wish: Wish, shards: str, scratch: Path, out: Path) -> None:
-    """Of a run or sweep that goes on with its plan. A pipe need not be fed again."""
-    if wish.text and not wish.piped:
-        source = ((shards and read_manifest(Path(shards))) or {}).get("source", "")
-        if not OwnText.read(wish, 0, scratch, out).is_source_of(source):
-            raise BeseError(f"{out} was begun on other text. Name that, or choose another --out.")
-
-
-@contextmanager
-def provisional_shards(out: Path, begun: Callable[[], bool]) -> Iterator[None]:
-    """Holds `out`/data for a plan. It goes again if the block ends before anything has `begun`."""
-    folder = out / "data"
-    if out.exists() and not out.is_dir():
-        raise BeseError(f"{out} is a file. Give --out a folder.")
-    ours = MARK in (read_manifest(folder) or {}).get("source", "")  # a kill has left them
-    if not ours and any(not path.name.startswith(".") for path in folder.glob("*")):
-        raise BeseError(f"a run would overwrite {folder}. Choose another --out.")
-    with provisional_folder(folder), RunFolder(folder).locked():
-        try:
-            yield
-        finally:
-            for path in [] if begun() else folder.iterdir():
-                with suppress(OSError):  # Windows deletes no open file
-                    shutil.rmtree(path) if path.is_dir() else path.unlink()

@@ -24,16 +24,15 @@ from model.quant.modelfile import read_model
 from model.recipes import find_config, load_config, read_config
 from model.settings import Settings, apply_settings, override
 from model.train.closing import closing_lines
+from model.train.demo import demo_files
 from model.train.folder import RunFolder, choose_folder
-from model.train.init_from import find_start, other_settings
+from model.train.init_from import any_start, find_start, other_settings
 from model.train.log import Monitor
-from model.train.own_text import PLAN_NAME, demo_files
+from model.train.own_text import PLAN_NAME
 from model.train.planning import (
     Planner,
     measure_budget,
     needs_plan,
-    require_same_text,
-    without_tokenizer,
 )
 from model.train.run import run
 from model.train.script import readable_script, script_forms
@@ -62,7 +61,7 @@ def train_run(
             if not job.config.data.path and not kept.exists():
                 shutil.copytree(job.data.val[0].path.parent, kept)
             lines = [f"The model file and result.json are in {job.folder.path}"]
-            if needs_plan(wish, name, settings):
+            if wish or needs_plan(wish, name, settings):
                 lines += closing_lines(job.folder, job.data, wish)
             for line, monitor in product(lines, monitors):
                 monitor.line(line)
@@ -89,17 +88,21 @@ def opened_job(
             stem = Path(name).stem if name else "plan" if wish else "demo"
             seed = settings.get("train.seed", Config().train.seed)
             folder = RunFolder(choose_folder(out, stem, seed, resume))
-            if resume and folder.config.exists():  # it keeps its plan
-                require_same_text(wish, folder.shards(), scratch, folder.path)
-                kept = {"data.path": folder.shards()} | wish.limits()
-                return None, kept | without_tokenizer(settings), folder.path, []
-            folder.admit(Config(), "", resume)  # which refuses another run's files
-            home, path = scratch if dry else folder.path, scratch / PLAN_NAME
-            held = stack, folder.config.exists
-            told = Planner(wish, name, settings, budget, home, scratch, *held).write_config(path)
-            return str(path), without_tokenizer(settings), folder.path, told
+            if not (kept := resume and folder.config.exists()):
+                folder.admit(Config(), "", resume)  # which refuses another run's files
+            where, told = Planner(
+                wish=wish,
+                name=name,
+                asked=settings,
+                budget=budget,
+                out=scratch if dry and not kept else folder.path,
+                scratch=scratch,
+                held=stack,
+                begun=folder.config.exists,
+            ).settle(path := scratch / PLAN_NAME)
+            return name if name or kept else str(path), settings | where, folder.path, told
 
-        if needs_plan(wish, name, settings):
+        if wish.text or needs_plan(wish, name, settings):
             budget = measure_budget(wish, settings, world)
             name, settings, out, lines = world.on_first(planned)
         job = open_job(name, settings, out, resume, world, monitors, scratch)
@@ -178,10 +181,8 @@ def require_same_network(config: Config, settings: Settings) -> None:
 
 def inherited(named: Path) -> Settings:
     """The config of the run that made this model. A model file alone has only part of one."""
-    named = min(named.glob("seed*/"), default=named)  # a sweep's runs have one config
-    path, _ = find_start(str(named), Config().train.seed)
-    run = RunFolder(path.parent)
-    if path == run.model and run.config.is_file():
+    path, run = any_start(named)
+    if run:
         return read_config(run.config) | {"model.vocab_size": 0}
     model = read_model(path)
     sections = model.config, model.scoring

@@ -48,13 +48,13 @@ class Wish:
     def piped(self) -> bool:
         return "-" in (*self.text, *self.val)
 
-    def limits(self) -> Settings:
-        """The minutes and the size as settings, where they are given."""
+    def settings(self) -> Settings:
+        """They beat the environment's, and --set beats them."""
         limits: Settings = {"train.max_seconds": 60.0 * self.minutes} if self.minutes else {}
         if self.size:
             limits["export.max_model_bytes"] = self.size
             limits["export.max_bytes"] = max(self.size, MAX_BYTES)
-        return limits
+        return limits | ({"data.path": ""} if self.text else {})
 
 
 class WishParser(FlagParser):
@@ -76,4 +76,6 @@ def parse_wish(arguments: Sequence[str]) -> tuple[Flags, Wish]:
     if given["size"] is not None:
         given["size"] = parse_size(given["size"])
     wish = Wish(**{item.name: given.pop(item.name) for item in fields(Wish)})
-    return Flags(**given), wish
+    flags = Flags(**given)
+    flags.assignments = [f"{k}={v}" for k, v in wish.settings().items()] + flags.assignments
+    return flags, wish

@@ -6,7 +6,7 @@ import torch
 import bese
 from bese.data.prepare import prepare
 from model.settings import ENVIRONMENT_NAMES
-from model.train.own_text import demo_documents
+from model.train.demo import demo_documents
 from tests.commands import bese_lm
 from tests.model.support import TINY
 

@@ -23,8 +23,8 @@ from model.nn.ngram import NgramTable
 from model.nn.ops import Kernels
 from model.quant.modelfile import TrainedModel
 from model.settings import apply_settings, parse_config
+from model.train.demo import demo_documents
 from model.train.loader import TokenRing
-from model.train.own_text import demo_documents
 from model.train.trainer import Trainer
 from tests.commands import bese_lm
 

@@ -9,7 +9,7 @@ import bese
 from bese.archive import pack_streams, pack_tokenizer, unpack_tokenizer
 from bese.tokenizers.sentencepiece import learn_sentencepiece
 from model.quant.archive import pack_array
-from model.train.own_text import demo_documents
+from model.train.demo import demo_documents
 from tests.model.support import ROOT
 
 STORED = ROOT / "tests" / "bese"

@@ -14,10 +14,11 @@ import pytest
 import model
 from bese.data.dataset import open_dataset
 from bese.errors import BeseError
+from model.train.demo import demo_documents
 from model.train.folder import RunFolder
 from model.train.loop import Training
-from model.train.own_text import demo_documents
-from model.train.wish import LEAST_SIZE, parse_size
+from model.train.own_text import OwnText
+from model.train.wish import LEAST_SIZE, Wish, parse_size
 from tests.commands import bese_lm
 from tests.model.support import ROOT, before_step, finish, model_of, result_of, sets, torchrun
 
@@ -94,6 +95,7 @@ def test_a_stopped_run_keeps_its_plan_and_refuses_other_text(book, first, tmp_pa
     bese_lm("train", book, *flags).refused("already holds a run")
     bese_lm("train", other, *flags, "--resume").refused("other text")
     bese_lm("train", book, *flags, "--minutes=2", "--resume").refused("train.max_seconds")
+    bese_lm("train", book, *flags, "--config=demo", "--resume").refused("holds another run")
     bese_lm("train", book, *flags, "--resume").ok()
     assert model_of(out) == model_of(first[0])
 
@@ -104,7 +106,7 @@ def test_a_pipe_a_field_and_another_script(tmp_path):
     flags = ["-", "--field", "body", *BRIEF, "--out", tmp_path]
     printed = bese_lm("train", *flags, stdin="".join(rows)).ok().out
     assert open_dataset(tmp_path / "data").kind == "bytes"
-    assert f"train --data={tmp_path / 'data'} --minutes=6" in printed
+    assert f"train --minutes=6 --init-from={tmp_path} " in printed
 
 
 def test_a_named_config_is_kept_and_val_is_scored_whole(book, corpus, tmp_path):
@@ -189,6 +191,35 @@ def test_a_sweep_plans_once(book, tmp_path, monkeypatch):
     one, two = (result_of(tmp_path / name) for name in ("seed1", "seed2"))
     assert one["recipe_sha256"] == two["recipe_sha256"] and one["val_bpb"] != two["val_bpb"]
     bese_lm(*command, "1,2", "--minutes=2").refused("train.max_seconds")
+    bese_lm(*command, "1,2", "--config=demo").refused("holds another run")
+    bese_lm("train", book, "--out", tmp_path).refused("would overwrite")
+
+
+def test_a_users_plan_file_is_not_touched(book, tmp_path):
+    (tmp_path / "plan.toml").write_text("base = 'demo'")
+    bese_lm("sweep", book, "--out", tmp_path).refused("plan.toml")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["base = 'demo'"]
+
+
+def test_flags_beat_the_environment_and_a_run_may_lie_among_its_inputs(book, tmp_path, monkeypatch):
+    monkeypatch.setenv("MAX_WALLCLOCK_SECONDS", "50")
+    monkeypatch.setenv("DATA_PATH", "elsewhere")
+    shutil.copy(book, tmp_path)
+    flags = [tmp_path, "--minutes=1", *BRIEF]
+    bese_lm("train", *flags, "--out", tmp_path / "run").ok()
+    bese_lm("train", *flags, "--init-from", tmp_path / "run", "--out", tmp_path / "more").ok()
+    assert config_of(tmp_path / "more").train.max_seconds == 60
+
+
+def test_only_the_start_of_a_long_file_is_taken_and_the_same_is_held_out(
+    book, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("model.train.own_text.HEAD_BYTES", 3000)
+    found = []
+    for most in 0, 10**9:
+        text = OwnText.read(Wish([str(book)]), most, tmp_path, [])
+        found.append((text.size, text.val.read_bytes(), text.description))
+    assert found[0][0] < 6000 < 8000 < found[1][0] and found[0][1:] == found[1][1:]
 
 
 def test_a_dry_run_writes_nothing(book, tmp_path):

@@ -13,8 +13,8 @@ import bese
 from bese.data.prepare import prepare
 from model.config import TrainConfig
 from model.train import log
+from model.train.demo import demo_documents
 from model.train.loader import ShardLoader
-from model.train.own_text import demo_documents
 from model.train.schedule import Schedule
 from tests.commands import bese_lm
 from tests.model.support import (

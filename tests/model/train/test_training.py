@@ -11,8 +11,8 @@ import torch
 
 import bese
 from bese.data.prepare import prepare
+from model.train.demo import demo_documents
 from model.train.folder import RunFolder
-from model.train.own_text import demo_documents
 from model.train.schedule import Clock
 from tests.commands import bese_lm
 from tests.model.support import (
