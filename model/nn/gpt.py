@@ -161,10 +161,11 @@ class CopyHead(nn.Module):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.heads, width = config.copy_heads, config.width
+        heads, width = config.copy_heads, config.width
+        self.head_width = width // heads
         self.place = (config.layers - 1) // 2  # of the pass that it follows
         self.w_match = matrix(width, width, part="attention")
-        self.match_gain = scalars(self.heads, 1, start=1.0)
+        self.match_gain = scalars(heads, 1, start=1.0)
         # What it finds is added twice: there, and before the head.
         self.copy_scale = scalars(2, width, start=torch.tensor([[0.8], [0.1]]))
         self.copy_gate = scalars(2, width, start=0.0)
@@ -172,9 +173,10 @@ class CopyHead(nn.Module):
     def forward(self, x: Tensor, tokens: Tensor, shared: Shared) -> tuple[Tensor, Tensor]:
         """x with what it finds, and that alone."""
         sites, context, normed = shared.sites, shared.context, rms_norm(x)
-        q = rms_norm(sites["w_match", 0](normed).unflatten(2, (self.heads, -1)))
+        q = rms_norm(sites["w_match", 0](normed).unflatten(2, (-1, self.head_width)))
         k, v = context.before(q)[0], rms_norm(sites["embed", 0](tokens)).to(x.dtype).view_as(q)
-        found = context.attend(shared.kernels, q * self.match_gain.to(x.dtype), k, v).flatten(2)
+        sharpened = q * self.match_gain.to(x.dtype)
+        found = context.attend(shared.kernels, sharpened, k, v).reshape(x.shape)
         return x + self.gated(found, normed, 0), found
 
     def finish(self, x: Tensor, found: Tensor) -> Tensor:

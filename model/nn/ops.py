@@ -58,7 +58,7 @@ def qk_norm_rope(x: Tensor, qkv: Site, rope: Tensor, gain: Tensor) -> tuple[Tens
     v comes once for attention and once for XSA, so that a kernel can add their gradients in
     passing. `rope` is (2, [batch,] time, 1, rope_dims / 2), and `gain` is (heads,).
     """
-    heads = qkv(x).unflatten(2, (-1, x.shape[2] // len(gain)))
+    heads = qkv(x).unflatten(2, (-1, int(x.shape[2]) // len(gain)))  # a constant in any trace
     (q, k, v), (cos, sin) = split_qkv(heads, len(gain)), rope
     return rotate(rms_norm(q), cos, sin) * gain[:, None], rotate(rms_norm(k), cos, sin), v, v
 

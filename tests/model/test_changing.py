@@ -100,7 +100,7 @@ def test_a_convolution_is_trained_sampled_compressed_and_restored(tiny, tmp_path
 
 def test_a_new_matrix_is_trained_rounded_counted_and_packed(tiny, corpus, tmp_path, edited_clone):
     command, changed = edited_clone("A new matrix")
-    assert changed == {"model/nn/gpt.py": 4}
+    assert changed == {"model/nn/gpt.py": 2}
     stock = bese_lm("estimate", *tiny, "--json").json()
     estimate = json.loads(command("estimate", *tiny, "--json"))
     assert estimate["parameters"] == stock["parameters"] + 3 * 32 * 32

@@ -138,7 +138,8 @@ def test_every_real_candidate_is_found_sound_and_wins_when_it_is_faster(monkeypa
     report = dict(line.removeprefix("kernel ").split(": ", 1) for line in selection.report)
     assert "flex attention skipped" in report["segment_attention"]  # it has no CPU backward
     assert " ".join(report.values()).count(" ms") == 11
-    assert set(report) == set(vars(Kernels())) - {"dtype", "linear", "soft_cap", "exp"}
+    untuned = {"dtype", "linear", "soft_cap", "exp", "tile_attention"}
+    assert set(report) == set(vars(Kernels())) - untuned
     assert selection.attention == "FlashAttention 3, variable length"
     assert all(getattr(selection.kernels, part) != getattr(Kernels(), part) for part in report)
     scoring = selection.for_scoring

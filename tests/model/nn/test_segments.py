@@ -57,7 +57,7 @@ def passes_of(text, settings=(), rank=0, size=1, kernel=MASKED_SEGMENTS):
 
 def token_losses(model, passes):
     losses = []
-    for inputs, targets, segments in passes:
+    for inputs, targets, segments, _ in passes:
         logits, real = model(inputs, segments), targets != NO_TARGET
         losses.append(cross_entropy(logits[real], targets[real], reduction="none"))
     return torch.cat(losses)
