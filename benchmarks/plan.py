@@ -60,6 +60,7 @@ def main() -> None:
     for name in ["plan", *flags.names]:
         folder, settings = RunFolder(flags.out / name.replace("/", "%")), {"train.threads": 1}
         config = name if name == "desk_best" else None
+        settings |= {"train.compile": False} if config else {}  # compiling outlasts a minute
         for part in [] if name in ("plan", config) else name.split(","):
             settings |= changes(part, flatten_config(RunFolder(flags.out / "plan").saved_config()))
         if not folder.is_finished():

@@ -4,11 +4,13 @@ import hashlib
 import math
 import shutil
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import chain, starmap
 from pathlib import Path
+from typing import NamedTuple
 
 import orjson
 
@@ -97,6 +99,23 @@ def write_lines(path: Path, texts: Iterable[bytes]) -> int:
     return total
 
 
+class Script(NamedTuple):
+    """What a text is written in."""
+
+    ascii_share: float  # of its bytes
+    letters: int  # how many characters beyond ASCII are common in it
+
+    @staticmethod
+    def of(texts: list[bytes]) -> "Script":
+        """From about a megabyte, taken from the start of each."""
+        share = min(1, 2**20 / sum(map(len, texts)))
+        sample = b"".join(text[: math.ceil(share * len(text))] for text in texts)
+        counts = Counter(sample.decode(errors="ignore"))
+        plain = sum(count for letter, count in counts.items() if letter.isascii())
+        letters = sum(count >= 8 and not letter.isascii() for letter, count in counts.items())
+        return Script(plain / len(sample), letters)
+
+
 @dataclass(frozen=True)
 class OwnText:
     """Copies of the training and the validation text, since a pipe can be read only once."""
@@ -104,7 +123,7 @@ class OwnText:
     train: Path
     val: Path
     size: int  # bytes of training text
-    ascii_share: float
+    script: Script
     description: str
 
     @staticmethod
@@ -128,15 +147,14 @@ class OwnText:
             )
         held = [*map(str.encode, read_files(val_files, wish.field or None))] if val_files else []
         digest = hashlib.sha256(repr([*map(zlib.crc32, (*head, b"", *held))]).encode()).hexdigest()
-        sample = b"".join(text[:: 1 + size // 2**16] for text in head)
-        ascii_share = sum(byte < 128 for byte in sample) / len(sample)
+        script = Script.of(head)
         if not val_files:
             head, held = hold_out(head, earlier)
         train, val = scratch / "train.jsonl", scratch / "val.jsonl"
         write_lines(val, held)
         size = write_lines(train, chain(head, up_to(most - size, texts)))
         source = f"train: {names}; val: {file_names(val_files) or 'held out'}{MARK}{digest}"
-        return OwnText(train, val, size, ascii_share, source)
+        return OwnText(train, val, size, script, source)
 
     def is_source_of(self, description: str) -> bool:
         return description.partition(MARK)[2] == self.description.partition(MARK)[2]

@@ -58,6 +58,7 @@ class Corpus:
     vocab_size: int = 0  # 0 while the tokenizer is still to be chosen
     val_tokens: int = 0
     longest_val: int = 0  # of one validation document
+    letters: int = 0  # common characters beyond ASCII, which each need a token
 
 
 def between(width: int, at_96: float, at_512: float) -> float:
@@ -87,7 +88,8 @@ def model_of(network: Settings, asked: Settings) -> ModelConfig:
 
 def network_of(width: int, corpus: Corpus, size: int) -> Settings:
     large, narrow = width >= LARGE, width <= 128
-    vocab = min(between(width, 1024, 8192), 8192, 1.7 * corpus.tokens**0.5, size / 100)
+    vocab = min(between(width, 1024, 8192), 8192, 1.7 * corpus.tokens**0.5)
+    vocab = min(vocab + corpus.letters, size / 100)
     rows = min(32768, corpus.tokens / 128, size / 10)
     return {
         "model.vocab_size": corpus.vocab_size or max(320, 64 * round(vocab / 64)),
@@ -113,8 +115,8 @@ def file_bytes(model: ModelConfig) -> float:
 
 
 def choose_network(budget: Budget, corpus: Corpus, asked: Settings) -> Settings:
-    by_arithmetic = 96 * (budget.flops / 1.3e13) ** 0.19
-    by_text = 48 * (corpus.tokens / 7000) ** 0.3
+    by_arithmetic = 100 * (budget.flops / 1e13) ** 0.17
+    by_text = 64 * (corpus.tokens / 7000) ** 0.25
     wanted = min(by_arithmetic, by_text)
     # A GPU's attention needs heads whose width is a multiple of 8.
     widths = [width for width in WIDTHS if not budget.on_gpu or width < 64 or width % 32 == 0]
@@ -125,7 +127,7 @@ def choose_network(budget: Budget, corpus: Corpus, asked: Settings) -> Settings:
         if file_bytes(model_of(network, asked)) <= budget.size:
             break
     # Where the size leaves arithmetic unused, the middle layers run three times.
-    if wanted > 1.4 * width and by_arithmetic > 128:
+    if wanted > 1.3 * width and by_arithmetic > 128:
         network |= {"model.loop_layers": "layers * 0.27", "train.recurrence_from": 0.35}
     return network
 
@@ -137,7 +139,7 @@ def choose_training(budget: Budget, corpus: Corpus, model: ModelConfig, tuning: 
     width, large = model.width, not 0 < model.attention_span <= 256
     window = model.seq_len if large else min(model.seq_len, 256)
     affordable = budget.tokens(replace(model, seq_len=window))
-    most = corpus.tokens * (10 if tuning else 60)  # more epochs gain nothing
+    most = corpus.tokens * (10 if tuning else 40)  # more epochs gain nothing
     tokens = min(affordable, most)
     steps = 2400 * (tokens / 5e6) ** 0.11
     if budget.on_gpu:
@@ -149,7 +151,7 @@ def choose_training(budget: Budget, corpus: Corpus, model: ModelConfig, tuning: 
     rate = between(max(96, min(width, 512)), 0.022, 0.028)
     boost = epochs**0.15  # the noise of larger steps regularises too
     # How many times over the decay would wipe the weights (Wang and Aitchison, arXiv:2405.13698).
-    wipes = min(13, between(max(96, width), 1.6, 13)) * epochs**0.6
+    wipes = min(13, between(max(96, width), 1.6, 13)) * epochs**0.65
     decay = min(4.0, wipes / (boost * rate * steps))
     return {
         "train.max_seconds": budget.seconds,
@@ -164,7 +166,7 @@ def choose_training(budget: Budget, corpus: Corpus, model: ModelConfig, tuning: 
         "train.table_lr": share * boost * 0.035,
         "train.scalar_lr": share * boost * 0.025,
         "train.weight_decay": share * decay,
-        "train.dropout": min(0.2, 0.05 * max(0.0, math.log2(epochs / 6))),
+        "train.dropout": 0.1 * max(0.0, math.log2(epochs / 12)),
         "train.momentum": 0.97 if width >= LARGE else 0.95,
         "train.momentum_steps": math.ceil(steps * min(0.3, between(width, 0.1, 0.3))),
         "train.warmup_steps": math.ceil(steps / 20) * tuning,

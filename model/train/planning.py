@@ -147,9 +147,11 @@ class Planner:
         if named := self.asked.get("data.tokenizer") or parent.model_file or usual_tokenizer:
             tokenizer = bese.load(named)
         else:
-            guess = plan(self.budget, Corpus(text.size / BYTES_PER_TOKEN), self.asked)
-            size = self.asked.get("model.vocab_size") or guess["model.vocab_size"]
-            tokenizer = Learn("bese-words" if text.ascii_share > MOSTLY_ASCII else "bytes", size)
+            ascii_share, letters = text.script
+            corpus = Corpus(text.size / BYTES_PER_TOKEN, letters=letters)
+            guess = plan(self.budget, corpus, self.asked)["model.vocab_size"]
+            size = self.asked.get("model.vocab_size") or guess
+            tokenizer = Learn("bese-words" if ascii_share > MOSTLY_ASCII else "bytes", size)
         self.held.enter_context(provisional_shards(self.out, self.begun))
         text.write_shards(tokenizer, self.out / "data")
 

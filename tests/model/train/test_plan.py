@@ -3,6 +3,7 @@
 from itertools import product
 
 from model.recipes import CONFIG_FOLDER, load_config
+from model.train.own_text import Script
 from model.train.plan import Budget, Corpus, config_of, file_bytes, plan
 from model.train.wish import LEAST_SIZE
 
@@ -56,6 +57,13 @@ def test_text_that_is_read_often_is_regularised_and_not_read_without_end():
 def test_test_time_training_is_left_out_where_it_would_outlast_the_minutes():
     corpora = (Corpus(1e6, 1024, n, n) for n in (10**4, 10**6))
     assert [planned(Budget(60, MB, CORE), each).eval.ttt_rank for each in corpora] == [32, 0]
+
+
+def test_a_script_of_many_characters_gets_a_token_for_each():
+    chinese = "".join(map(chr, range(0x4E00, 0x4E00 + 640))).encode()
+    assert Script.of([chinese * 8, b"a" * 15_357, "é".encode(), b"b"]) == (15_358 / 30_720, 640)
+    few, many = (planned(Budget(60, MB, CORE), Corpus(1e5, letters=n)).model for n in (0, 640))
+    assert many.vocab_size == few.vocab_size + 640
 
 
 def test_the_rest_suits_what_is_asked():
