@@ -22,7 +22,7 @@ RECIPE = "desk_best"  # gives what no rule below does
 WIDTHS = (*range(16, 128, 16), *range(128, 256, 32), *range(256, 512, 64), *range(512, 2049, 128))
 LARGE = 256  # the width from which a network learns to use long attention in its layers
 BYTES_PER_TOKEN = 3  # until the tokenizer is known
-BYTES_PER_WEIGHT = 0.42  # in a file that is full. Fewer cost more loss than they buy in width.
+BYTES_PER_WEIGHT = 0.42  # in a file that is full, as on the desk track and in the records
 COMPILE_SECONDS, WORTH_COMPILING = 70, 300
 GPU_STEPS_A_SECOND = 25  # at most, however small the batch: the host must launch each kernel
 
@@ -78,9 +78,8 @@ def config_of(settings: Settings, asked: Settings) -> Config:
 def model_of(network: Settings, asked: Settings) -> ModelConfig:
     """With a batch that suits any window."""
     own = {key: value for key, value in asked.items() if key.startswith("model.")}
-    return config_of(
-        network | {"train.batch_tokens": "seq_len", "train.window_tokens": 0}, own
-    ).model
+    any_window = {"train.batch_tokens": "seq_len", "train.window_tokens": 0}
+    return config_of(network | any_window, own).model
 
 
 # The network
