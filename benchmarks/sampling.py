@@ -41,7 +41,8 @@ for path, settings, options in map(json.loads, sys.stdin):
 
 def write_large_model(path: Path) -> None:
     small = read_model(ROOT / SHIPPED / "model.bin")
-    config = replace(small.config, layers=9, width=320, heads=5, seq_len=256)
+    plain = replace(small.config, copy_heads=0, attention_span=0)
+    config = replace(plain, layers=9, width=320, heads=5, seq_len=256)
     weights = random_network(small.architecture, config, Kernels()).weights
     scoring = replace(small.scoring, stride=128)
     large = replace(small, config=config, scoring=scoring, weights={**weights})

@@ -114,7 +114,7 @@ def file_bytes(model: ModelConfig) -> float:
 
 
 def choose_network(budget: Budget, corpus: Corpus, asked: Settings) -> Settings:
-    by_arithmetic = 100 * (budget.flops / 1e13) ** 0.17
+    by_arithmetic = 96 * (budget.flops / 1.3e13) ** 0.19
     by_text = 64 * (corpus.tokens / 7000) ** 0.25
     wanted = min(by_arithmetic, by_text)
     # A GPU's attention needs heads whose width is a multiple of 8.

@@ -233,6 +233,14 @@ def test_two_ranks_share_one_plan(book, tmp_path):
     assert result_of(tmp_path)["ranks"] == 2
 
 
+def test_the_demo_is_planned_and_repeats_if_it_is_limited_by_steps(tmp_path, monkeypatch):
+    for name, rate in ("slow", 1e9), ("fast", 1e13):
+        monkeypatch.setattr("model.train.planning.matrix_rate", lambda world, rate=rate: rate)
+        assert "xz takes" in bese_lm("train", *BRIEF, "--out", tmp_path / name).ok().out
+    assert model_of(tmp_path / "slow") == model_of(tmp_path / "fast")
+    assert "python-docs" in result_of(tmp_path / "fast")["data"]
+
+
 def test_from_python(book, tmp_path):
     settings = {"train.iterations": 6, "model.seq_len": 64}
     result = model.fit(text=[book], minutes=1, size="20kB", out=tmp_path, settings=settings)
