@@ -87,7 +87,7 @@ def made_up(config: Config, count: int, document_tokens: int) -> np.ndarray:
 
 
 def batch_of(config: Config, document_tokens: int) -> Tensor:
-    rows, length = config.train.batch_tokens // config.model.seq_len, config.model.seq_len + 1
+    rows, length = config.train.batch_tokens // config.stepped.seq_len, config.stepped.seq_len + 1
     return torch.from_numpy(made_up(config, rows * length, document_tokens)).view(rows, length)
 
 

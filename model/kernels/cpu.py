@@ -211,4 +211,4 @@ def cpu_soft_cap(logits: Tensor, cap: float) -> Tensor:
 
 
 def cpu_exp(x: Tensor) -> Tensor:
-    return PolynomialExp.apply(x) if torch.compiler.is_compiling() else x.exp()
+    return PolynomialExp.apply(x)

@@ -164,4 +164,4 @@ class Kernels:
     mlp: Callable[..., Tensor] = mlp
     linear: Callable[..., Tensor] = F.linear
     soft_cap: Callable[..., Tensor] = soft_cap
-    exp: Callable[..., Tensor] = torch.exp  # of capped logits, in the loss
+    exp: Callable[..., Tensor] = torch.exp  # of capped logits, in the compiled loss

@@ -16,14 +16,14 @@ from model.nn.network import declarations
 from model.nn.weights import Role
 from model.recipes import CONFIG_FOLDER, load_config
 from model.settings import BASE, Settings
-from model.train.sizing import STEP_SHARE
+from model.train.sizing import step_rate
 
 RECIPE = "desk_best"  # gives what no rule below does
 WIDTHS = (*range(16, 128, 16), *range(128, 256, 32), *range(256, 512, 64), *range(512, 2049, 128))
 LARGE = 256  # the width from which a network learns to use long attention in its layers
 BYTES_PER_TOKEN = 3  # until the tokenizer is known
 BYTES_PER_WEIGHT = 0.42  # in a file that is full, as on the desk track and in the records
-COMPILE_SECONDS, WORTH_COMPILING = 70, 300
+COMPILE_SECONDS = {False: 70, True: 120}  # on a CPU, and on a GPU
 GPU_STEPS_A_SECOND = 25  # at most, however small the batch: the host must launch each kernel
 
 
@@ -32,22 +32,27 @@ class Budget:
     seconds: float
     size: int  # bytes of the model file
     rate: float  # FLOP a second in large products, of all ranks together
-    on_gpu: bool = False
+    cores: float = 1  # none on a GPU
     ranks: int = 1
 
     @property
-    def compiled(self) -> bool:
-        return self.seconds >= WORTH_COMPILING
+    def on_gpu(self) -> bool:
+        return not self.cores
 
-    @property
-    def flops(self) -> float:
-        seconds = self.seconds - COMPILE_SECONDS * self.compiled
-        return self.rate * STEP_SHARE[self.compiled] * seconds
+    def flops_if(self, compiled: bool, width: int) -> float:
+        seconds = self.seconds - COMPILE_SECONDS[self.on_gpu] * compiled
+        return seconds * step_rate(self.rate, self.cores, width, compiled)
+
+    def compiles(self, width: int) -> bool:
+        """With a margin, since a compiler may take longer."""
+        return self.flops_if(True, width) > 1.1 * self.flops_if(False, width)
+
+    def flops(self, width: int) -> float:
+        return self.flops_if(self.compiles(width), width)
 
     def tokens(self, stepped: ModelConfig) -> float:
-        """That this network can train on. A narrow one spends more time beside its products."""
-        share = min(1.0, (stepped.width / 96) ** 0.6)
-        return share * self.flops / token_flops(stepped, bool(stepped.loop_layers))
+        """That this network can train on."""
+        return self.flops(stepped.width) / token_flops(stepped, bool(stepped.loop_layers))
 
 
 @dataclass(frozen=True)
@@ -114,9 +119,10 @@ def file_bytes(model: ModelConfig) -> float:
 
 
 def choose_network(budget: Budget, corpus: Corpus, asked: Settings) -> Settings:
-    by_arithmetic = 96 * (budget.flops / 1.3e13) ** 0.19
-    by_text = 64 * (corpus.tokens / 7000) ** 0.25
-    wanted = min(by_arithmetic, by_text)
+    by_arithmetic = 96.0
+    for _ in range(3):  # a wider network gets more of the machine
+        by_arithmetic = 96 * (budget.flops(round(by_arithmetic)) / 1.5e13) ** 0.19
+    wanted = min(by_arithmetic, 64 * (corpus.tokens / 7000) ** 0.25)
     # A GPU's attention needs heads whose width is a multiple of 8.
     widths = [width for width in WIDTHS if not budget.on_gpu or width < 64 or width % 32 == 0]
     nearest = min(widths, key=lambda width: abs(math.log(width / wanted)))
@@ -140,7 +146,7 @@ def choose_training(budget: Budget, corpus: Corpus, model: ModelConfig, tuning: 
     affordable = budget.tokens(replace(model, seq_len=window))
     most = corpus.tokens * (10 if tuning else 40)  # more epochs gain nothing
     tokens = min(affordable, most)
-    steps = 2400 * (tokens / 5e6) ** 0.11
+    steps = 2200 * (tokens / 5e6) ** 0.1
     if budget.on_gpu:
         steps = min(steps, GPU_STEPS_A_SECOND * budget.seconds)
     rows = max(power_of_2(tokens / steps / window), power_of_2(1024 / window), budget.ranks)
@@ -150,12 +156,12 @@ def choose_training(budget: Budget, corpus: Corpus, model: ModelConfig, tuning: 
     rate = between(max(96, min(width, 512)), 0.022, 0.028)
     boost = epochs**0.15  # the noise of larger steps regularises too
     # How many times over the decay would wipe the weights (Wang and Aitchison, arXiv:2405.13698).
-    wipes = min(13, between(max(96, width), 1.6, 13)) * epochs**0.65
+    wipes = min(12, between(max(96, width), 1.6, 12)) * epochs**0.65
     decay = min(4.0, wipes / (boost * rate * steps))
     return {
         "train.max_seconds": budget.seconds,
         "train.iterations": max(20, min(20_000, round(most / batch))),
-        "train.compile": budget.compiled and affordable < 1.5 * most,
+        "train.compile": affordable < 1.5 * most and budget.compiles(width),
         "train.compile_on_clock": True,
         "train.threads": 0,
         "train.window_tokens": window,

@@ -30,11 +30,12 @@ from model.settings import Settings, format_setting, override
 from model.train.init_from import any_start
 from model.train.own_text import MARK, OwnText, provisional_shards, shards_of, source_of
 from model.train.plan import BYTES_PER_TOKEN, Budget, Corpus, config_of, plan
+from model.train.sizing import cores_of
 from model.train.wish import USUAL_MINUTES, Wish
 from model.world import World
 
 DEMO_MINUTES = 0.5
-NOMINAL_RATE, FASTEST_RATE = 1e11, 1e15  # FLOP a second: of a core, and of any one GPU
+CORE_RATE, GPU_RATE, FASTEST_RATE = 1e11, 3e13, 1e15  # FLOP a second: usual ones, and any GPU's
 MOSTLY_ASCII = 0.9  # of the bytes. BESE's alphabet spells the others with three symbols each.
 PLAN_TITLE = "# Planned by bese. The runs beside this file take it as their config.\n"
 LIMITS = "export.max", "train.max_seconds", "train.threads"  # the settings that make a budget
@@ -54,12 +55,12 @@ def measure_budget(wish: Wish, asked: Settings, world: World, share: float = 1) 
     seconds, threads = config.train.max_seconds or usual, config.train.threads
     size = min(config.export.max_model_bytes, config.export.max_bytes)
     if "train.iterations" in asked and not wish.minutes:  # no timing, so that a seed repeats
-        return Budget(seconds, size, NOMINAL_RATE, world.on_gpu)
+        return Budget(seconds, size, *((GPU_RATE, 0) if world.on_gpu else (CORE_RATE, 1)))
     if threads:
         torch.set_num_threads(threads)
         share = max(1, share)
     rate = share * min(matrix_rate(world), FASTEST_RATE * world.size)
-    return Budget(seconds, size, rate, world.on_gpu, world.size * max(1, round(share)))
+    return Budget(seconds, size, rate, share * cores_of(world), world.size * max(1, round(share)))
 
 
 def corpus_of(data: Dataset) -> Corpus:

@@ -32,7 +32,7 @@ from model.train.loader import BatchShare, TokenRing
 from model.train.log import Monitor, RunLog, quoted, statements
 from model.train.measuring import count_ngrams
 from model.train.script import sources_digest
-from model.train.sizing import STEP_SHARE, fit_to_memory, outlook
+from model.train.sizing import cores_of, fit_to_memory, outlook, step_rate
 from model.world import World, enough_memory
 
 
@@ -143,7 +143,7 @@ def set_up(job: Job, earlier_precision: str = "") -> Setup:
     # Now it is known whether the run is compiled, and whether its attention needs a mask.
     masked = selection.kernels.segment_attention is MASKED_SEGMENTS
     split = fit_to_memory(config, world, dtype, compiled, masked)
-    job.log.matrix_rate = matrix_rate(world)
+    job.log.matrix_rate, rate = matrix_rate(world), product_rate(world, selection.kernels)
 
     setup = Setup(
         **vars(job),
@@ -156,7 +156,7 @@ def set_up(job: Job, earlier_precision: str = "") -> Setup:
         precision=precision,
         compiler_problem=problem,
         micro_batch_tokens=split.train.micro_batch_tokens,
-        step_rate=product_rate(world, selection.kernels) * STEP_SHARE[compiled],
+        step_rate=step_rate(rate, cores_of(world), config.model.width, compiled),
     )
     if world.rank == 0:
         log_setup(setup)

@@ -15,7 +15,6 @@ from model.settings import apply_settings
 from model.train.loader import BatchShare
 from model.world import World
 
-STEP_SHARE = {True: 0.45, False: 0.3}  # of the rate of large products, compiled or not
 FEW_STEPS = 300  # fewer than these train no model of its size
 
 
@@ -63,6 +62,20 @@ def fit_to_memory(
     if (rows := rows_that_fit(step, asked, free)) == asked:
         return config
     return apply_settings(config, {"train.micro_batch_tokens": max(1, rows - long_rows) * window})
+
+
+def step_rate(rate: float, cores: float, width: int, compiled: bool) -> float:
+    """The FLOP a second of steps, where large products reach `rate`. A GPU has no `cores`.
+
+    The work beside the products goes with the width, not its square, and compiling saves 60% of it.
+    A core takes about the same time for that, however fast its products are.
+    """
+    beside = 1.2e-9 / cores if cores else 800 / rate
+    return 1 / (1.6 / rate + beside / width * (0.4 if compiled else 1))
+
+
+def cores_of(world: World) -> int:
+    return 0 if world.on_gpu else world.size * torch.get_num_threads()
 
 
 def expected_steps(config: Config, rate: float) -> int:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from bese.errors import BeseError
 from model.config import Config
@@ -49,6 +50,9 @@ def head_loss(model: Network, x: Tensor, targets: Tensor, grid: Grid, qat: Tenso
 
 
 def cross_entropy(model: Network, logits: Tensor, targets: Tensor) -> Tensor:
+    if not torch.compiler.is_compiling():
+        flat = logits.flatten(0, 1), targets.flatten()
+        return F.cross_entropy(*flat, ignore_index=NO_TARGET, reduction="sum")
     # This form compiles to one sweep: under a small cap, logits need no search for their
     # maximum, and comparing floats finds the target without leaving the vector registers.
     targeted = logits.where(model.ids == targets[..., None].to(logits.dtype), 0).sum(-1)

@@ -124,7 +124,8 @@ def test_polar_express_brings_singular_values_near_one():
 
 
 @pytest.mark.parametrize("cap", [0, 30, 60, 61, 1000])
-def test_the_loss_is_right_for_huge_logits_under_any_cap(cap):
+def test_the_compiled_loss_is_right_for_huge_logits_under_any_cap(cap, monkeypatch):
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
     trainer = Trainer(tiny_config({"model.logit_cap": cap}), World(CPU), Kernels(), 0.2, False)
     trainer.weights["embed"].detach().mul_(5000)
     (part,) = trainer.passes(random_tokens(8, 17))

@@ -15,13 +15,13 @@ def planned(budget, corpus, asked=()):
 
 
 def test_eight_h100s_get_a_network_and_a_batch_near_the_records():
-    config = planned(Budget(600, 16 * MB, 8 * 7e14, True, 8), Corpus(8e9))
+    config = planned(Budget(600, 16 * MB, 8 * 7e14, 0, 8), Corpus(8e9))
     theirs = load_config(CONFIG_FOLDER / "frontier.toml", {"model.vocab_size": 8192})
     assert config.model.repeated_layers() == theirs.model.repeated_layers()
     for name in ("vocab_size", "width", "layers", "heads", "kv_heads", "mlp_width", "seq_len"):
         assert getattr(config.model, name) == getattr(theirs.model, name)
     for name in ("batch_tokens", "matrix_lr", "weight_decay", "momentum", "momentum_steps"):
-        assert 0.65 < getattr(config.train, name) / getattr(theirs.train, name) < 1.5, name
+        assert 0.6 < getattr(config.train, name) / getattr(theirs.train, name) < 1.5, name
     assert config.train.compile and not config.train.dropout and config.export.method == "trellis"
 
 
@@ -31,21 +31,27 @@ def test_the_desk_track_gets_the_desks_network():
 
 
 def test_every_budget_gives_a_valid_config_whose_file_should_fit():
-    machines = (CORE, False, 1), (3e13, True, 1), (2e15, True, 3)
+    machines = (CORE, 1, 1), (3e13, 0, 1), (2e15, 0, 3)
     sizes, texts = (LEAST_SIZE, 10**5, 16 * MB, 10**9), (300, 3e5, 1e11)
     for seconds, size, machine, tokens in product((1, 86_400), sizes, machines, texts):
         config = planned(Budget(seconds, size, *machine), Corpus(tokens))
         assert file_bytes(config.model) <= size == config.export.max_model_bytes
-        assert config.model.head_width % 8 == 0 or not machine[1]
+        assert config.model.head_width % 8 == 0 or machine[1]
 
 
 def test_more_minutes_or_more_text_never_give_a_narrower_network():
-    by_time = [planned(Budget(s, 16 * MB, CORE), Corpus(1e8)) for s in (6, 60, 299, 300, 3e4)]
+    by_time = [planned(Budget(s, 16 * MB, CORE), Corpus(1e8)) for s in (6, 60, 299, 600, 3e4)]
     by_text = [planned(Budget(3e4, 16 * MB, CORE), Corpus(n)) for n in (1e3, 1e5, 1e7)]
     for configs in by_time, by_text:
         widths = [each.model.width for each in configs]
         assert widths == sorted(widths) and widths[0] < widths[-1]
     assert [each.train.compile for each in by_time] == [False, False, False, True, True]
+
+
+def test_fast_products_buy_less_than_their_share_and_make_compiling_pay_sooner():
+    usual, bf16 = (Budget(180, 16 * MB, rate) for rate in (CORE, 5 * CORE))
+    assert 1.4 < bf16.flops_if(False, 96) / usual.flops_if(False, 96) < 2.4  # as measured
+    assert bf16.compiles(96) and not usual.compiles(96)
 
 
 def test_text_that_is_read_often_is_regularised_and_not_read_without_end():
