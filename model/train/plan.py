@@ -2,8 +2,8 @@
 
 The width is the one dial. Three things bound it: the arithmetic that the minutes buy, the text, and
 the size. The other settings follow from it, and from how often the text is then read. The formulas
-pass through the desk track's best network at a width of 96, and the challenge's records at 512.
-benchmarks/plan.py repeats the runs to which the rest were fitted.
+pass through the best network for five minutes of an fp32 core at a width of 96, and the
+challenge's records at 512. benchmarks/plan.py repeats the runs to which the rest were fitted.
 """
 
 import math
@@ -121,7 +121,7 @@ def file_bytes(model: ModelConfig) -> float:
 def choose_network(budget: Budget, corpus: Corpus, asked: Settings) -> Settings:
     by_arithmetic = 96.0
     for _ in range(3):  # a wider network gets more of the machine
-        by_arithmetic = 96 * (budget.flops(round(by_arithmetic)) / 1.5e13) ** 0.19
+        by_arithmetic = 96 * (budget.flops(round(by_arithmetic)) / 1e13) ** 0.19
     wanted = min(by_arithmetic, 64 * (corpus.tokens / 7000) ** 0.25)
     # A GPU's attention needs heads whose width is a multiple of 8.
     widths = [width for width in WIDTHS if not budget.on_gpu or width < 64 or width % 32 == 0]

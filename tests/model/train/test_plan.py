@@ -25,7 +25,7 @@ def test_eight_h100s_get_a_network_and_a_batch_near_the_records():
     assert config.train.compile and not config.train.dropout and config.export.method == "trellis"
 
 
-def test_the_desk_track_gets_the_desks_network():
+def test_the_desk_track_gets_the_network_that_did_best_on_an_fp32_core():
     model = planned(Budget(300, 320_000, CORE), Corpus(4.4e6)).model
     assert (model.layers, model.width, model.vocab_size) == (4, 96, 1024)
 
