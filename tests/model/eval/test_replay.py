@@ -49,6 +49,7 @@ def many_operators(x):
         *(F.linear(x, table, table[:, 0]), F.embedding(above.long(), table), x.bfloat16() * 2),
         F.scaled_dot_product_attention(heads, heads, heads, visible),
         *(table[above.long()], above.long() * 3 + 1, above + above, above.sum(1), x[:, -2::2]),
+        F.conv1d(x, table[:, :3, None]),  # its gradient is the one tensor of a tuple
         x.new_zeros(4).add_(1).add_(x[0, 0]),  # a constant that is changed must be made anew
     ]
 
