@@ -5,7 +5,7 @@ import pytest
 from hypothesis import settings
 
 os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import, which torch may do first
-os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"  # so that runs take fp32 on every x86 processor
+os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX2")  # so that runs take fp32 on every x86 processor
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

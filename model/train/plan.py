@@ -19,7 +19,8 @@ from model.settings import BASE, Settings
 from model.train.sizing import step_rate
 
 RECIPE = "desk_best"  # gives what no rule below does
-WIDTHS = (*range(16, 128, 16), *range(128, 256, 32), *range(256, 512, 64), *range(512, 2049, 128))
+# Between multiples of 32, heads get widths that a GPU's attention lacks and a CPU is slow at.
+WIDTHS = (16, 32, 48, *range(64, 256, 32), *range(256, 512, 64), *range(512, 2049, 128))
 LARGE = 256  # the width from which a network learns to use long attention in its layers
 BYTES_PER_TOKEN = 3  # until the tokenizer is known
 BYTES_PER_WEIGHT = 0.42  # in a file that is full, as on the desk track and in the records
@@ -121,12 +122,10 @@ def file_bytes(model: ModelConfig) -> float:
 def choose_network(budget: Budget, corpus: Corpus, asked: Settings) -> Settings:
     by_arithmetic = 96.0
     for _ in range(3):  # a wider network gets more of the machine
-        by_arithmetic = 96 * (budget.flops(round(by_arithmetic)) / 1e13) ** 0.19
+        by_arithmetic = 96 * (budget.flops(round(by_arithmetic)) / 8e12) ** 0.19
     wanted = min(by_arithmetic, 64 * (corpus.tokens / 7000) ** 0.25)
-    # A GPU's attention needs heads whose width is a multiple of 8.
-    widths = [width for width in WIDTHS if not budget.on_gpu or width < 64 or width % 32 == 0]
-    nearest = min(widths, key=lambda width: abs(math.log(width / wanted)))
-    choices = [width for width in reversed(widths) if width <= nearest]
+    nearest = min(WIDTHS, key=lambda width: abs(math.log(width / wanted)))
+    choices = [width for width in reversed(WIDTHS) if width <= nearest]
     for width in [own] if type(own := asked.get("model.width")) is int and own > 0 else choices:
         network = network_of(width, corpus, budget.size)
         if file_bytes(model_of(network, asked)) <= budget.size:

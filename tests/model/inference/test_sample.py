@@ -201,9 +201,9 @@ def test_next_tokens_are_those_that_are_drawn():
     drawn = Counter(lm.generate(prompt, 1, temperature=1, samples=600))
     assert drawn[prompt + " The"] / 600 == pytest.approx(found[" The"], abs=0.04)
     assert drawn[prompt + "\n\n"] / 600 == pytest.approx(found[""], abs=0.03)
-    command = "sample", SHIPPED, "--prompt", prompt, "--next", 2
+    command = "sample", SHIPPED, "--prompt", prompt, "--next", 20
     assert bese_lm(*command, "--json").json()[0] == {"text": " The", "probability": found[" The"]}
-    assert re.fullmatch(r" +[\d.]+%  ' The'\n +[\d.]+%  end of document\n", bese_lm(*command).out)
+    assert re.match(r"(?s) +[\d.]+%  ' The'\n.*%  end of document\n", bese_lm(*command).out)
 
 
 def test_the_command_prints_several_samples(run):

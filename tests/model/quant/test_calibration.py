@@ -2,6 +2,7 @@ from functools import partial
 
 import torch
 
+from model.kernels.fused_mlp import fused_mlp
 from model.nn.gpt import GPT
 from model.nn.ops import Kernels
 from model.quant.calibration import Calibrator, calibration_fits
@@ -31,7 +32,8 @@ def test_the_inputs_of_every_visit_to_a_layer_are_summed():
 
 def test_sensitivity_is_of_the_unscaled_products_whatever_the_kernels():
     trained = random_model()
-    network = GPT(trained.config, Kernels(mlp=None))  # a hooked site is never fused
+    unusable = partial(fused_mlp, tiling=None)  # a hooked site is never fused
+    network = GPT(trained.config, Kernels(mlp=unusable))
     network.load(trained.weights)
     sums = calibrated(network, recurrent=False)
     sites, products = network.sites(), {}

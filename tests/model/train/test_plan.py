@@ -36,7 +36,7 @@ def test_every_budget_gives_a_valid_config_whose_file_should_fit():
     for seconds, size, machine, tokens in product((1, 86_400), sizes, machines, texts):
         config = planned(Budget(seconds, size, *machine), Corpus(tokens))
         assert file_bytes(config.model) <= size == config.export.max_model_bytes
-        assert config.model.head_width % 8 == 0 or machine[1]
+        assert config.model.head_width % 8 == 0
 
 
 def test_more_minutes_or_more_text_never_give_a_narrower_network():

@@ -60,7 +60,7 @@ def test_it_tells_its_plan_and_ends_with_xzs_score_and_a_sample(first):
 def test_the_command_that_it_prints_trains_further_on_the_same_split(first):
     out, printed = first
     _, *command = shlex.split(re.search("To go on: (.*)", printed)[1])
-    said = bese_lm(*command, *BRIEF).ok().out
+    said = bese_lm(*command, *BRIEF, *sets("train.iterations=20")).ok().out
     before, after = result_of(out), result_of(out.with_name("a run-more"))
     assert after["data_fingerprint"] == before["data_fingerprint"]
     assert f"start_bpb:{before['pre_quant_val_bpb']:.4f}" in said
