@@ -226,7 +226,7 @@ def steps_for(operator: Any, arguments: Any, keywords: Any, outs: list[Tensor]) 
     if operator._schema.is_mutable:
         return [run]
     if len(outs) == 1:
-        return [lambda: outs[0].copy_(*tensors(run()))]  # it may come in a tuple, beside Nones
+        return [lambda: outs[0].copy_(tensors(run())[0])]  # it may be in a tuple, beside Nones
     return [lambda: torch._foreach_copy_(outs, tensors(run()))]
 
 
