@@ -163,8 +163,8 @@ class HoldOut:
             longest = max(left, key=sizes.__getitem__)
             if sizes[longest] >= LONG or (len(left) == 1 and not held):
                 self._cut = longest
-            elif not held:
-                self._whole.add(min(left, key=sizes.__getitem__))
+            elif held < target / 2 and len(left) > 1:
+                self._whole.add(min(left, key=lambda index: abs(held + sizes[index] - target)))
 
     def split(self, index: int, text: bytes) -> tuple[bytes | None, bytes | None]:
         """What training gets of a document in UTF-8, and what validation gets."""
