@@ -17,8 +17,8 @@ vocab_size = 1024
 bos_id = 1
 seq_len = 1024
 layers = 4
-width = 96
-heads = 3
+width = 128
+heads = 4
 kv_heads = 1
 mlp_mult = 3.0
 activation = "leaky_relu_squared"
@@ -27,7 +27,7 @@ rope_dims = 16
 rope_base = 10000.0
 logit_cap = 30.0
 q_gain = 2.0
-bigram_rows = 32768
+bigram_rows = 16384
 bigram_width = 8
 value_width = 16
 value_layers = 1
@@ -50,7 +50,7 @@ seed = 1337
 init_from = ""
 iterations = 20000
 max_seconds = 300.0
-batch_tokens = 2048
+batch_tokens = 4096
 micro_batch_tokens = 98304
 window_tokens = 256
 row_tokens = 0
@@ -62,7 +62,7 @@ threads = 1
 matrix_lr = 0.022
 table_lr = 0.035
 scalar_lr = 0.025
-weight_decay = 0.03
+weight_decay = 0.05
 table_decay = -1.0
 scalar_decay = 0.02
 dropout = 0.0
@@ -2475,7 +2475,7 @@ def steps_for(operator: Any, arguments: Any, keywords: Any, outs: list[Tensor]) 
     if operator._schema.is_mutable:
         return [run]
     if len(outs) == 1:
-        return [lambda: outs[0].copy_(run())]
+        return [lambda: outs[0].copy_(tensors(run())[0])]  # it may be in a tuple, beside Nones
     return [lambda: torch._foreach_copy_(outs, tensors(run()))]
 
 
@@ -4478,7 +4478,7 @@ def cpu_soft_cap(logits: Tensor, cap: float) -> Tensor:
 
 
 def cpu_exp(x: Tensor) -> Tensor:
-    return PolynomialExp.apply(x) if torch.compiler.is_compiling() else x.exp()
+    return PolynomialExp.apply(x)
 
 # ======== model/kernels/fused_heads.py
 """Triton kernels for what comes before and after attention: QK-norm with RoPE, and XSA."""
@@ -6101,7 +6101,7 @@ class Kernels:
     mlp: Callable[..., Tensor] = mlp
     linear: Callable[..., Tensor] = F.linear
     soft_cap: Callable[..., Tensor] = soft_cap
-    exp: Callable[..., Tensor] = torch.exp  # of capped logits, in the loss
+    exp: Callable[..., Tensor] = torch.exp  # of capped logits, in the compiled loss
 
 # ======== model/nn/probe.py
 """A few logits on fixed tokens, by which a model file knows the code that made it."""
@@ -11271,7 +11271,7 @@ from model.train.loader import BatchShare, TokenRing
 from model.train.log import Monitor, RunLog, quoted, statements
 from model.train.measuring import count_ngrams
 from model.train.script import sources_digest
-from model.train.sizing import STEP_SHARE, fit_to_memory, outlook
+from model.train.sizing import cores_of, fit_to_memory, outlook, step_rate
 from model.world import World, enough_memory
 
 
@@ -11382,7 +11382,7 @@ def set_up(job: Job, earlier_precision: str = "") -> Setup:
     # Now it is known whether the run is compiled, and whether its attention needs a mask.
     masked = selection.kernels.segment_attention is MASKED_SEGMENTS
     split = fit_to_memory(config, world, dtype, compiled, masked)
-    job.log.matrix_rate = matrix_rate(world)
+    job.log.matrix_rate, rate = matrix_rate(world), product_rate(world, selection.kernels)
 
     setup = Setup(
         **vars(job),
@@ -11395,7 +11395,7 @@ def set_up(job: Job, earlier_precision: str = "") -> Setup:
         precision=precision,
         compiler_problem=problem,
         micro_batch_tokens=split.train.micro_batch_tokens,
-        step_rate=product_rate(world, selection.kernels) * STEP_SHARE[compiled],
+        step_rate=step_rate(rate, cores_of(world), config.model.width, compiled),
     )
     if world.rank == 0:
         log_setup(setup)
@@ -11524,7 +11524,6 @@ from model.settings import apply_settings
 from model.train.loader import BatchShare
 from model.world import World
 
-STEP_SHARE = {True: 0.45, False: 0.3}  # of the rate of large products, compiled or not
 FEW_STEPS = 300  # fewer than these train no model of its size
 
 
@@ -11572,6 +11571,20 @@ def fit_to_memory(
     if (rows := rows_that_fit(step, asked, free)) == asked:
         return config
     return apply_settings(config, {"train.micro_batch_tokens": max(1, rows - long_rows) * window})
+
+
+def step_rate(rate: float, cores: float, width: int, compiled: bool) -> float:
+    """The FLOP a second of steps, where large products reach `rate`. A GPU has no `cores`.
+
+    The work beside the products goes with the width, not its square, and compiling saves 60% of it.
+    A core takes about the same time for that, however fast its products are.
+    """
+    beside = 1.2e-9 / cores if cores else 800 / rate
+    return 1 / (1.6 / rate + beside / width * (0.4 if compiled else 1))
+
+
+def cores_of(world: World) -> int:
+    return 0 if world.on_gpu else world.size * torch.get_num_threads()
 
 
 def expected_steps(config: Config, rate: float) -> int:
@@ -11695,6 +11708,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from bese.errors import BeseError
 from model.config import Config
@@ -11737,6 +11751,9 @@ def head_loss(model: Network, x: Tensor, targets: Tensor, grid: Grid, qat: Tenso
 
 
 def cross_entropy(model: Network, logits: Tensor, targets: Tensor) -> Tensor:
+    if not torch.compiler.is_compiling():
+        flat = logits.flatten(0, 1), targets.flatten()
+        return F.cross_entropy(*flat, ignore_index=NO_TARGET, reduction="sum")
     # This form compiles to one sweep: under a small cap, logits need no search for their
     # maximum, and comparing floats finds the target without leaving the vector registers.
     targeted = logits.where(model.ids == targets[..., None].to(logits.dtype), 0).sum(-1)
