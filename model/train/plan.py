@@ -81,11 +81,14 @@ def config_of(settings: Settings, asked: Settings) -> Config:
     return load_config(CONFIG_FOLDER / f"{RECIPE}.toml", asked, own)
 
 
+def of_network(settings: Settings) -> Settings:
+    return {key: value for key, value in settings.items() if key.startswith("model.")}
+
+
 def model_of(network: Settings, asked: Settings) -> ModelConfig:
     """With a batch that suits any window."""
-    own = {key: value for key, value in asked.items() if key.startswith("model.")}
     any_window = {"train.batch_tokens": "seq_len", "train.window_tokens": 0}
-    return config_of(network | any_window, own).model
+    return config_of(network | any_window, of_network(asked)).model
 
 
 # The network
@@ -199,11 +202,12 @@ def plan(
 ) -> Settings:
     """As a config file has them. `start` has the `model` settings of weights to go on from.
 
-    What is `asked` is not among them, but the rest suits it.
+    Of what is `asked`, only the `model` settings are among them, since the rest must suit those.
     """
     network = start or choose_network(budget, corpus, asked)
     model = model_of(network, asked)
     settings: dict[str, Any] = {BASE: RECIPE, "export.max_model_bytes": budget.size, **network}
     settings |= choose_training(budget, corpus, model, tuning=bool(start))
     settings |= choose_scoring(budget, corpus, model)
-    return {k: float(f"{v:.4g}") if type(v) is float else v for k, v in settings.items()}
+    rounded = {k: float(f"{v:.4g}") if type(v) is float else v for k, v in settings.items()}
+    return rounded | of_network(asked)

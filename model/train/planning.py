@@ -29,7 +29,7 @@ from model.recipes import find_config, load_config
 from model.settings import Settings, format_setting, override
 from model.train.init_from import any_start
 from model.train.own_text import MARK, OwnText, provisional_shards, shards_of, source_of
-from model.train.plan import BYTES_PER_TOKEN, Budget, Corpus, config_of, plan
+from model.train.plan import BYTES_PER_TOKEN, Budget, Corpus, choose_network, config_of, plan
 from model.train.sizing import cores_of
 from model.train.wish import USUAL_MINUTES, Wish
 from model.world import World
@@ -150,7 +150,7 @@ class Planner:
         else:
             ascii_share, letters = text.script
             corpus = Corpus(text.size / BYTES_PER_TOKEN, letters=letters)
-            guess = plan(self.budget, corpus, self.asked)["model.vocab_size"]
+            guess = choose_network(self.budget, corpus, self.asked)["model.vocab_size"]
             size = self.asked.get("model.vocab_size") or guess
             tokenizer = Learn("bese-words" if ascii_share > MOSTLY_ASCII else "bytes", size)
         self.held.enter_context(provisional_shards(self.out, self.begun))

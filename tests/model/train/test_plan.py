@@ -2,6 +2,8 @@
 
 from itertools import product
 
+import pytest
+
 from model.recipes import CONFIG_FOLDER, load_config
 from model.train.own_text import Script
 from model.train.plan import Budget, Corpus, config_of, file_bytes, plan
@@ -76,3 +78,10 @@ def test_the_rest_suits_what_is_asked():
     asked = {"model.width": 256, "model.seq_len": 100}
     config = planned(Budget(60, 16 * MB, CORE), Corpus(1e6), asked)
     assert (config.model.width, config.model.head_width, config.eval.stride) == (256, 64, 50)
+
+
+@pytest.mark.parametrize("width, context", [(512, 512), (256, 100), (64, 4096)])
+def test_a_plan_around_what_is_asked_is_a_valid_config_by_itself(width, context):
+    asked = {"model.width": width, "model.seq_len": context}
+    settings = plan(Budget(60, 16 * MB, CORE), Corpus(1e6), asked)
+    assert config_of(settings, {}) == config_of(settings, asked)
