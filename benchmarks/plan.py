@@ -3,7 +3,7 @@
     python benchmarks/plan.py TEXT --bytes 100000 --minutes 1 --out DIR [--try NAME...]
 
 Every run has one core and the same seed, and is scored on the same text, which the plan holds out.
-A NAME is one below, such as decay*2 or size/1.3, or several joined by commas. Finished runs are
+A NAME is one below, such as decay*2 or wider, or several joined by commas. Finished runs are
 kept, so it can be stopped and run again. Run at most as many at once as there are cores.
 """
 
@@ -17,16 +17,16 @@ import model
 from bese.data.documents import read_documents
 from model.settings import Settings, flatten_config, parse_assignments
 from model.train.folder import RunFolder
+from model.train.plan import WIDTHS
 
 SETTINGS = {
-    "size": ["model.width"],
     "decay": ["train.weight_decay"],
     "rate": ["train.matrix_lr", "train.table_lr", "train.scalar_lr"],
     "dropout": ["train.dropout"],
     "vocabulary": ["model.vocab_size"],
     "batch": ["train.batch_tokens"],
 }
-NEIGHBOURS = ["size*1.3", "size/1.3", "decay*2", "decay/2", "rate*1.5", "rate/1.5", "desk_best"]
+NEIGHBOURS = ["wider", "narrower", "decay*2", "decay/2", "rate*1.5", "rate/1.5", "desk_best"]
 
 
 def cut(source: str, size: int, out: Path) -> Path:
@@ -41,6 +41,8 @@ def cut(source: str, size: int, out: Path) -> Path:
 
 def changes(name: str, planned: Settings) -> Settings:
     """Of a scaled setting, or of section.key=value. The other settings are planned to suit."""
+    if step := {"wider": 1, "narrower": -1}.get(name):
+        return {"model.width": WIDTHS[max(0, WIDTHS.index(planned["model.width"]) + step)]}
     if not (found := re.fullmatch(r"(\w+)([*/])([\d.]+)", name)):
         return parse_assignments([name])
     factor = float(found[3]) ** (1 if found[2] == "*" else -1)

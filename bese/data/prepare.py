@@ -1,6 +1,7 @@
 """`bese prepare`: shards from a user's own files, with validation held out if none is named."""
 
 import json
+import math
 import re
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -164,7 +165,8 @@ class HoldOut:
             if sizes[longest] >= LONG or (len(left) == 1 and not held):
                 self._cut = longest
             elif held < target / 2 and len(left) > 1:
-                self._whole.add(min(left, key=lambda index: abs(held + sizes[index] - target)))
+                misses = {index: abs(math.log((held + sizes[index]) / target)) for index in left}
+                self._whole.add(min(left, key=misses.__getitem__))
 
     def split(self, index: int, text: bytes) -> tuple[bytes | None, bytes | None]:
         """What training gets of a document in UTF-8, and what validation gets."""

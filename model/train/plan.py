@@ -23,7 +23,7 @@ RECIPE = "desk_best"  # gives what no rule below does
 WIDTHS = (16, 32, 48, *range(64, 256, 32), *range(256, 512, 64), *range(512, 2049, 128))
 LARGE = 256  # the width from which a network learns to use long attention in its layers
 BYTES_PER_TOKEN = 3  # until the tokenizer is known
-BYTES_PER_WEIGHT = 0.42  # in a file that is full, as on the desk track and in the records
+BYTES_PER_WEIGHT = 0.42  # in a file that is full. The desk track's has 0.37, the records' 0.44.
 COMPILE_SECONDS = {False: 70, True: 120}  # on a CPU, and on a GPU
 GPU_STEPS_A_SECOND = 25  # at most, however small the batch: the host must launch each kernel
 
@@ -42,7 +42,9 @@ class Budget:
 
     def flops_if(self, compiled: bool, width: int) -> float:
         seconds = self.seconds - COMPILE_SECONDS[self.on_gpu] * compiled
-        return seconds * step_rate(self.rate, self.cores, width, compiled)
+        # A rank's threads share its small operators badly: two are about 1.4 times as fast as one.
+        cores = min(self.cores, math.sqrt(self.cores * self.ranks))
+        return seconds * step_rate(self.rate, cores, width, compiled)
 
     def compiles(self, width: int) -> bool:
         """With a margin, since a compiler may take longer."""
@@ -135,7 +137,7 @@ def choose_network(budget: Budget, corpus: Corpus, asked: Settings) -> Settings:
             break
     # Where the size leaves arithmetic unused, the middle layers run three times.
     if wanted > 1.3 * width and by_arithmetic > 128:
-        network |= {"model.loop_layers": "layers * 0.27", "train.recurrence_from": 0.35}
+        network |= {"model.loop_layers": "layers * 0.27"}
     return network
 
 
@@ -166,6 +168,8 @@ def choose_training(budget: Budget, corpus: Corpus, model: ModelConfig, tuning: 
         "train.compile": affordable < 1.5 * most and budget.compiles(width),
         "train.compile_on_clock": True,
         "train.threads": 0,
+        # Weights that were trained with recurrence keep it, whatever this says.
+        "train.recurrence_from": 0.35 if model.loop_layers and not tuning else 1.0,
         "train.window_tokens": window,
         "train.row_tokens": batch // 8 if large else 0,
         "train.batch_tokens": batch,

@@ -175,9 +175,9 @@ def test_any_sizes_give_about_the_share_and_lose_nothing(sizes, one_long, share,
     assert sum(len(held) for _, held in parts) / sum(map(len, texts)) == pytest.approx(share, 0.26)
 
 
-@pytest.mark.parametrize("titles", [1, 12])
-def test_a_title_among_short_documents_is_not_all_the_validation_text(titles):
-    texts = [b"t" * 20] * titles + [b"x" * 600] * 7
+@pytest.mark.parametrize("titles, bodies", [(1, 7), (12, 7), (1, 2)])
+def test_a_title_among_short_documents_is_not_all_the_validation_text(titles, bodies):
+    texts = [b"t" * 20] * titles + [b"x" * 600] * bodies
     hold_out = HoldOut(map(len, texts), 0.1)
     held = [hold_out.split(*each)[1] or b"" for each in enumerate(texts)]
     assert 600 <= sum(map(len, held)) <= 620

@@ -85,3 +85,16 @@ def test_a_plan_around_what_is_asked_is_a_valid_config_by_itself(width, context)
     asked = {"model.width": width, "model.seq_len": context}
     settings = plan(Budget(60, 16 * MB, CORE), Corpus(1e6), asked)
     assert config_of(settings, {}) == config_of(settings, asked)
+
+
+def test_layers_that_are_asked_to_loop_do_so():
+    config = planned(Budget(60, 16 * MB, CORE), Corpus(1e6), {"model.loop_layers": 2})
+    assert config.train.recurrence_from == 0.35
+
+
+def test_threads_buy_less_than_as_many_ranks():
+    one, threads, ranks = (
+        Budget(60, MB, cores * 5 * CORE, cores, count).flops_if(False, 96)
+        for cores, count in ((1, 1), (2, 1), (2, 2))
+    )
+    assert 1.3 < threads / one < 1.6 and ranks == pytest.approx(2 * one)

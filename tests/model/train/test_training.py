@@ -296,7 +296,7 @@ def test_a_shortened_demo_beats_xz(tmp_path):
     flags = sets(
         "train.iterations=100", "train.max_seconds=0", "eval.stride=128", "eval.ttt_rank=0"
     )
-    output = bese_lm("train", "--out", tmp_path, *flags).ok().out
+    output = bese_lm("train", "--config=demo", "--out", tmp_path, *flags).ok().out
     text, result = "".join(demo_documents()[1]).encode(), result_of(tmp_path)
     assert result["val_bytes"] == len(text)
     assert result["val_bpb"] < 8 * len(lzma.compress(text, preset=9)) / len(text)
