@@ -127,7 +127,8 @@ def file_bytes(model: ModelConfig) -> float:
 def choose_network(budget: Budget, corpus: Corpus, asked: Settings) -> Settings:
     by_arithmetic = 96.0
     for _ in range(3):  # a wider network gets more of the machine
-        by_arithmetic = 96 * (budget.flops(round(by_arithmetic)) / 8e12) ** 0.19
+        share = budget.flops(round(by_arithmetic)) / 8e12
+        by_arithmetic = 96 * share ** (0.19 if share > 1 else 0.1)  # narrower ones save little time
     wanted = min(by_arithmetic, 64 * (corpus.tokens / 7000) ** 0.25)
     nearest = min(WIDTHS, key=lambda width: abs(math.log(width / wanted)))
     choices = [width for width in reversed(WIDTHS) if width <= nearest]
